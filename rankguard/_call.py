@@ -1,0 +1,138 @@
+"""The one model of a collective: who sends which tensor to whom, and which slot should hold it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankguard._site import Site
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    family: str
+    rooted: bool = False
+    dealt: bool = False  # A sender has a different chunk for each receiver.
+    reduces: bool = False
+
+
+ALL_GATHER = Pattern("gather")
+GATHER = Pattern("gather", rooted=True)
+SCATTER = Pattern("scatter", rooted=True, dealt=True)
+ALL_TO_ALL = Pattern("all_to_all", dealt=True)
+REDUCE_SCATTER = Pattern("reduce_scatter", reduces=True)
+
+
+class Route(NamedTuple):
+    """Calls with the same route can have their tags travel in one message."""
+
+    pattern: Pattern
+    root: int = 0
+    takes_maximum: bool = False
+
+    def sends(self, rank: int) -> bool:
+        return self.pattern is not SCATTER or rank == self.root
+
+    def senders(self, rank: int, size: int) -> range:
+        """The ranks that `rank` hears from, in slot order."""
+        if self.pattern is SCATTER:
+            return range(self.root, self.root + 1)
+        return range(0 if self.pattern is GATHER and rank != self.root else size)
+
+
+class Op(NamedTuple):
+    """A collective, and its arguments, by the names that a program uses."""
+
+    name: str
+    pattern: Pattern
+    input_name: str = "input"
+    output_name: str = "output"
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    rank: int
+    global_ranks: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.global_ranks)
+
+    def describe(self, rank: int, suffix: str = "") -> str:
+        """Name a group rank, with its global rank where the two differ."""
+        global_rank = self.global_ranks[rank]
+        return f"rank {rank}{suffix}" + (f" (global rank {global_rank})" * (global_rank != rank))
+
+
+@dataclass(slots=True)
+class Chunks:
+    """One tensor for each peer: a list, or one contiguous tensor that holds them back to back."""
+
+    tensors: Sequence[torch.Tensor]
+    shapes: Sequence[Shape]
+    packed: bool = False
+    even: bool = False  # Known, without looking, to have one shape.
+
+    def views(self) -> Sequence[torch.Tensor]:
+        if not self.packed:
+            return self.tensors
+        pieces = self.tensors[0].view(-1).split([math.prod(shape) for shape in self.shapes])
+        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+
+    def detached(self) -> Chunks:
+        """The same memory, safe from a later `t_()` or `.data =` on the program's tensors."""
+        return Chunks([t.detach() for t in self.tensors], self.shapes, self.packed, self.even)
+
+
+# A coalesced call has several parts; any other has one, or none on a rank that does not take part.
+Parts = Sequence[Chunks]
+
+
+@dataclass(slots=True)
+class Call:
+    op: Op
+    route: Route
+    process_group: Any
+    device: torch.device
+    site: Site
+    blocking: bool  # The caller waits straight away.
+    stream_async: bool  # On NCCL: it runs on the communicator's stream, not the current one.
+    reduce_op: str = ""
+    inputs: Parts = ()
+    outputs: Parts = ()
+    fault: Exception | None = None  # Why the inputs and outputs could not be worked out.
+
+
+def tensors_of(parts: Parts) -> Iterator[torch.Tensor]:
+    for chunks in parts:
+        yield from chunks.tensors
+
+
+def span_of(tensor: torch.Tensor) -> Span:
+    """The addresses from a tensor's first byte to just past its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def require_memory(parts: Parts) -> None:
+    """Raise unless every tensor's storage is still there. Reading a freed one would segfault."""
+    for tensor in tensors_of(parts):
+        storage = tensor.untyped_storage()
+        if tensor.numel() and span_of(tensor)[1] > storage.data_ptr() + storage.nbytes():
+            raise MemoryGone
+
+
+class MemoryGone(Exception):
+    """A tensor's storage was resized from under it."""

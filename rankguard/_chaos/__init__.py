@@ -1,0 +1,1 @@
+"""Permuting gathers on purpose, and searching for the sites whose order matters."""

@@ -1,0 +1,69 @@
+"""Chaos in a running job."""
+
+from __future__ import annotations
+
+import shlex
+from functools import lru_cache
+
+from rankguard._call import Call
+from rankguard._chaos import selection
+from rankguard._checks.aliasing import find_aliased_slots
+from rankguard._context import applied_orders, order_declared
+from rankguard._reorder import can_reorder, reorder
+from rankguard._reporting import log
+from rankguard._reporting.ledger import PERMUTED
+from rankguard._settings import Settings
+from rankguard._tags.host_digest import host_digests
+
+_reason_to_spare = lru_cache(maxsize=4096)(selection.reason_to_spare)
+
+
+class Injector:
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self.fuzzes = settings.chaos == "fuzz"
+        self._settings, self._seed = settings, seed
+
+    def order_for(self, size: int) -> tuple[int, ...]:
+        return selection.permutation(self._seed, size)
+
+    def reason_to_spare(self, call: Call, on_mesh: bool) -> str | None:
+        """Asked at the launch, while the caller's `order_matters` block is still open."""
+        reason = _reason_to_spare(call.site, self._settings.chaos_sites, on_mesh)
+        if not self.fuzzes or reason not in (None, selection.EXCLUDED):
+            return reason
+        if order_declared.get():
+            return selection.DECLARED
+        if call.site.differentiable:
+            return selection.DIFFERENTIABLE
+        if not can_reorder(call.outputs) or find_aliased_slots(call.outputs):
+            return selection.UNEVEN
+        return reason
+
+    def fuzz(self, call: Call, spared: str | None) -> str:
+        """Permute a completed gather, unless it is `spared`. Returns what to count it as."""
+        if spared not in (None, selection.EXCLUDED):
+            return spared
+        # Also for an excluded site: the search learns from this which sites are worth a run.
+        digests = host_digests(call.outputs)
+        if len(set(digests)) == 1:
+            return selection.EQUAL_PAYLOADS
+        if spared:
+            return spared
+        order = self.order_for(len(digests))
+        reorder(call.outputs, order)
+        if (applied := applied_orders.get()) is not None:
+            applied.append(order)
+        return PERMUTED
+
+    def print_banner(self) -> None:
+        settings = self._settings
+        replay = f"RANKGUARD_CHAOS={settings.chaos} RANKGUARD_CHAOS_SEED={self._seed}"
+        if settings.chaos_sites:
+            replay += f" RANKGUARD_CHAOS_SITES={shlex.quote(','.join(settings.chaos_sites))}"
+        effect = (
+            "Gathers are permuted, and this job's results are deliberately wrong."
+            if self.fuzzes
+            else "Findings marked [injected] are deliberately wrong; the job's data is not touched."
+        )
+        message = f"CHAOS MODE ({settings.chaos}). {effect} To replay, run with: {replay}"
+        log.notice("chaos", message, mode=settings.chaos, seed=self._seed)

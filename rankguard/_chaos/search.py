@@ -1,0 +1,140 @@
+"""Finds the gathers whose order a command's results depend on."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from rankguard._chaos import selection
+from rankguard._chaos.compare import difference
+from rankguard._chaos.narrowing import minimal_subset
+from rankguard._chaos.runs import Run, run_once
+from rankguard._reporting.ledger import PERMUTED
+from rankguard._site import Site, glob_for
+from rankguard._text import plural
+
+GUILTY = ("order_dependent", "crashed", "hung")
+_LEAST_TIMEOUT = 20.0
+
+
+class NoVerdict(Exception):
+    """The search cannot say anything about this command."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason)
+        self.output = output
+
+
+@dataclass(frozen=True)
+class SiteVerdict:
+    site: str
+    verdict: str
+    reason: str
+    source: str
+    via: tuple[str, ...]
+    replay: str
+
+
+@dataclass
+class Search:
+    command: Sequence[str]
+    seed: int
+    globs: Sequence[str]
+    timeout: float | None
+    tolerance: float | None
+    progress: Callable[[str], None]
+
+    def run(self) -> list[SiteVerdict]:
+        self._runs = 0
+        self._effects: dict[frozenset[str], tuple[str, str] | None] = {}
+        self._baseline = self._run_baselines()
+        outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        for place in self._baseline.report.coverage:
+            if place.chaos:
+                outcomes[place.site] += place.chaos
+        # The baseline excludes every site, and says which ones it would otherwise have permuted.
+        self._candidates = [site for site in outcomes if outcomes[site][selection.EXCLUDED]]
+        self._candidates = [site for site in self._candidates if not self._is_excluded(site)]
+
+        guilty: list[str] = []
+        if self._candidates and self._effect(frozenset()):
+            self._effects[frozenset(self._candidates)] = None
+            guilty = minimal_subset(self._candidates, lambda spared: not self._effect(spared))
+        return [self._verdict(site, counts, guilty) for site, counts in outcomes.items()]
+
+    def _run_baselines(self) -> Run:
+        runs = []
+        for name in ("baseline", "baseline again"):
+            runs.append(run := self._run(name, ["!*"]))
+            if run.status is None:
+                raise NoVerdict("the baseline did not finish in time: raise --timeout", run.stderr)
+            if run.status:
+                raise NoVerdict(f"the baseline failed, with exit status {run.status}", run.stderr)
+        if changed := difference(runs[0], runs[1], self.tolerance):
+            raise NoVerdict(
+                f"the baseline is nondeterministic: {changed} between two plain runs. Seed the"
+                " program, or pass only its repeatable results to rankguard.observe"
+            )
+        self.timeout = self.timeout or max(_LEAST_TIMEOUT, 4 * max(run.seconds for run in runs))
+        return runs[0]
+
+    def _effect(self, spared: frozenset[str]) -> tuple[str, str] | None:
+        """What permuting all candidates but `spared` does: a verdict and its reason, or nothing."""
+        if spared not in self._effects:
+            count = len(self._candidates)
+            name = f"{count - len(spared)} of {plural(count, 'site')} permuted"
+            run = self._run(name, _excluding(spared))
+            effect: tuple[str, str] | None = None
+            if run.status is None:
+                effect = "hung", f"the run had not finished after {self.timeout:.0f} s"
+            elif run.status:
+                effect = "crashed", f"the run ended with exit status {run.status}"
+            elif changed := difference(self._baseline, run, self.tolerance):
+                effect = "order_dependent", changed
+            elif not any(place.chaos[PERMUTED] for place in run.report.coverage) and not spared:
+                raise NoVerdict("nothing was permuted: the gathers differ from run to run")
+            self._effects[spared] = effect
+            self.progress(f"    {effect[1] if effect else 'same as the baseline'}")
+        return self._effects[spared]
+
+    def _run(self, name: str, globs: list[str]) -> Run:
+        self._runs += 1
+        self.progress(f"run {self._runs}: {name}")
+        variables = {"RANKGUARD": "1", **self._variables(globs)}
+        return run_once(self.command, variables, self.timeout)
+
+    def _variables(self, globs: list[str]) -> dict[str, str]:
+        return {
+            "RANKGUARD_CHAOS": "fuzz",
+            "RANKGUARD_CHAOS_SEED": str(self.seed),
+            "RANKGUARD_CHAOS_SITES": ",".join([*self.globs, *globs]),
+        }
+
+    def _is_excluded(self, site: str) -> bool:
+        vias = (
+            via for p in self._baseline.report.coverage if p.site == site for via in p.via or [None]
+        )
+        return all(selection.is_excluded(Site(site, via), self.globs) for via in vias)
+
+    def _verdict(self, site: str, counts: Counter[str], guilty: list[str]) -> SiteVerdict:
+        spared = frozenset(guilty) - {site}
+        if site in guilty:
+            verdict, reason = self._effect(spared) or ("order_dependent", "")
+        elif site in self._candidates:
+            verdict, reason = "independent", "permuting it changed nothing that was compared"
+        elif counts[selection.DECLARED]:
+            verdict, reason = "declared", selection.DECLARED
+        else:
+            verdict, reason = "not_exercised", "; ".join(counts)
+        places = [place for place in self._baseline.report.coverage if place.site == site]
+        variables = self._variables(_excluding(spared))
+        words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
+        replay = " ".join([*words, shlex.join(self.command)])
+        via = tuple(sorted(via for place in places for via in place.via))
+        return SiteVerdict(site, verdict, reason, places[0].source, via, replay)
+
+
+def _excluding(sites: Iterable[str]) -> list[str]:
+    return [f"!{glob_for(site)}" for site in sorted(sites)]

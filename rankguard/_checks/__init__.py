@@ -1,0 +1,1 @@
+"""Functions from what was sent and what arrived to problems. They never communicate."""

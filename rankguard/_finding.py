@@ -1,0 +1,95 @@
+"""What the guard reports, and the exceptions that carry it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankguard._text import printable, short_site
+
+Severity = Literal["error", "warning"]
+
+KINDS = (
+    "order_mismatch",
+    "content_mismatch",
+    "label_mismatch",
+    "aliased_output",
+    "dtype_mismatch",
+    "shape_mismatch",
+    "crossed_calls",
+    "group_order",
+    "mesh_order",
+    "guard_inactive",
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a check saw, before it is tied to a call and a process."""
+
+    kind: str
+    severity: Severity
+    detail: str
+    remedy: str
+    recovered_ranks: tuple[int | None, ...] | None = None
+    repairable: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong, as one rank saw it. `str()` gives the logged message."""
+
+    kind: str
+    severity: Severity
+    op: str
+    site: str
+    detail: str
+    remedy: str
+    via: str | None = None
+    group: str | None = None
+    sequence: int | None = None
+    rank: int | None = None
+    global_rank: int | None = None
+    host: str = ""
+    time: float = 0.0
+    recovered_ranks: tuple[int | None, ...] | None = None
+    recovered_global_ranks: tuple[int | None, ...] | None = None
+    injected: bool = False
+    repaired: bool = False
+
+    def __str__(self) -> str:
+        place = [] if self.group is None else [f"group {self.group}"]
+        if self.sequence is not None:
+            place.append(f"call {self.sequence}")
+        who = f"rank {self.global_rank if self.rank is None else self.rank}"
+        if self.rank not in (None, self.global_rank):
+            who += f", global rank {self.global_rank}"
+        place.append(f"{who} on {self.host}")
+        marks = " [injected]" * self.injected + " [repaired]" * self.repaired
+        lines = [
+            f"rankguard: {self.kind}{marks} in {self.op} at {short_site(self.site)}"
+            f" ({', '.join(place)})",
+            *([f"  via {short_site(self.via)}"] if self.via else []),
+            f"  {self.detail}",
+            f"  {self.remedy}",
+        ]
+        return "\n".join(map(printable, lines))
+
+
+class RankGuardError(RuntimeError):
+    """Raised for an error finding that the action does not allow the program to pass."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(str(finding))
+        self.finding = finding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding,), self.__dict__
+
+
+class RankOrderError(RankGuardError):
+    """The `RankGuardError` for an `order_mismatch`."""
+
+
+def error_for(finding: Finding) -> RankGuardError:
+    return (RankOrderError if finding.kind == "order_mismatch" else RankGuardError)(finding)

@@ -1,0 +1,1 @@
+"""Follows each call from its launch to its verdict."""

@@ -1,0 +1,159 @@
+"""Receives the events of calls, and decides when each call has completed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rankguard import _reasons as reasons
+from rankguard._call import Call
+from rankguard._guard.flights import Flight, Flights
+from rankguard._guard.job import Job
+from rankguard._guard.landing import land
+from rankguard._guard.launch import launch_call, reason_nothing_runs
+from rankguard._intercept.backends import name_of
+from rankguard._intercept.listener import Launch
+from rankguard._intercept.runtime import quiet
+from rankguard._intercept.work import raw_is_completed, raw_wait
+from rankguard._reporting.faults import contained
+from rankguard._reporting.reporter import reporter
+from rankguard._site import Site
+from rankguard._tags.readings import capturing_graph, current_stream
+
+
+class CallGuard:
+    def __init__(self) -> None:
+        self.job = Job()
+        self.flights = Flights()
+
+    @property
+    def watching(self) -> bool:
+        return bool(self.flights.by_work) or self.job.shares_communicators
+
+    def collective(self, call: Call, launch: Launch) -> None:
+        flight = launch_call(call, launch, self.job, self.flights)
+        if flight is not None:
+            self._track(flight)
+            if call.site.waits_in_cpp:
+                self._complete(flight, waited=False)
+
+    def barrier(self, call: Call, launch: Launch) -> None:
+        lane = self.job.lane_for(call.process_group, call.device.type)
+        if reason_nothing_runs(call, lane):
+            launch()
+            return
+        with lane.launching:
+            flight = Flight(lane, call, work=launch())
+            if lane.outbox is not None:  # Everyone meets here, so a part batch can go along.
+                with contained, quiet():
+                    flight.exchanges = lane.outbox.send_all(call.stream_async)
+        self._track(flight)
+
+    def write(self, process_group: Any, tensors: Sequence[torch.Tensor], work: Any) -> None:
+        flight = None
+        with contained, quiet():
+            if not tensors or capturing_graph(device := tensors[0].device):
+                return
+            for earlier in self.flights.writing(tensors):
+                earlier.drop_outputs(reasons.OUTPUT_GONE)
+            lane = self.job.lane_for(process_group, device.type)
+            if lane.channel is not None and lane.channel.shares_communicator:
+                # A later call may take this output as its input without waiting for it.
+                flight = Flight(lane, None, tensors, work, stream=current_stream(device))
+                self.flights.sweep()
+        if flight is not None:
+            self._track(flight)
+
+    def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
+        with contained:
+            reporter.count_call(name_of(process_group), site, op).skipped[reason] += 1
+            reporter.tick()
+
+    def completed(self, work: Any, waited: bool) -> None:
+        flight = self.flights.by_work.get(id(work))
+        if flight is not None:
+            self._complete(flight, waited)
+
+    def lost(self, work: Any, reason: str) -> None:
+        flight = self.flights.take(work)
+        if flight is not None:
+            flight.drop_outputs(reason)
+            flight.lane.has_failed |= reason == reasons.FAILED
+
+    def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
+        waited = []
+        with contained, quiet():
+            waited = self.flights.writing(tensors)
+        for flight in waited:
+            if not flight.belongs_to_python:
+                self._complete(flight, waited=True)
+            elif raw_is_completed(flight.work):
+                self._complete(flight, waited=False)
+            else:  # An eager call, for which `wait_tensor` may or may not have waited.
+                flight.drop_outputs(reasons.NEVER_WAITED)
+
+    def _track(self, flight: Flight) -> None:
+        if flight.work is not None:
+            self.flights.add(flight)
+            return
+        # NCCL has queued it on the current stream, so whatever we queue comes after it.
+        with contained, quiet():
+            self._land_with_earlier(flight, self.flights.all())
+        self._raise_if_due(flight)
+
+    def _complete(self, flight: Flight, waited: bool) -> None:
+        earlier = self.flights.all()
+        if self.flights.take(flight.work) is None:
+            return  # Another thread has it.
+        with contained, quiet():
+            if flight.written and capturing_graph(flight.written[0].device):
+                flight.drop_outputs(reasons.GRAPH_CAPTURE)
+            elif waited or _succeeds(flight):
+                self._land_with_earlier(flight, earlier[: earlier.index(flight)])
+        self._raise_if_due(flight)
+
+    def _land_with_earlier(self, flight: Flight, earlier: list[Flight]) -> None:
+        for other in earlier:
+            if other.lane is flight.lane and _is_implied(other, flight):
+                self.flights.take(other.work)
+                if not _on_its_own_stream(other):
+                    other.drop_outputs(reasons.NEVER_WAITED)
+                elif _succeeds(other):
+                    land(other, self.job)
+        land(flight, self.job)
+        if self.flights.by_work:
+            self.flights.sweep()
+
+    @staticmethod
+    def _raise_if_due(flight: Flight) -> None:
+        if flight.lane.outbox is not None:
+            flight.lane.outbox.responder.raise_if_due()
+
+
+def _is_implied(earlier: Flight, flight: Flight) -> bool:
+    """Whether the completion of `flight` tells the program that `earlier` is complete too."""
+    if not earlier.belongs_to_python:
+        return False
+    if earlier.stream is not None:  # A communicator runs its calls in order.
+        return earlier.call is not None or flight.call is not None
+    is_barrier = flight.call is not None and flight.call.op.name == "barrier"
+    return is_barrier and raw_is_completed(earlier.work)
+
+
+def _on_its_own_stream(flight: Flight) -> bool:
+    """On another stream, our digest could race with the program's next write."""
+    if flight.stream is None or not flight.written:
+        return True
+    return bool(flight.stream == current_stream(flight.written[0].device))
+
+
+def _succeeds(flight: Flight) -> bool:
+    """Wait where that cannot delay the program, to learn how the call ended and join its stream."""
+    try:
+        raw_wait(flight.work)
+    except Exception:
+        flight.drop_outputs(reasons.FAILED)
+        return False
+    return True

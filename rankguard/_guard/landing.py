@@ -1,0 +1,63 @@
+"""The second half of a call: the program knows that it is complete, and is about to read it."""
+
+from __future__ import annotations
+
+from rankguard import _reasons as reasons
+from rankguard._call import Call, MemoryGone, require_memory
+from rankguard._guard.check import measure_outputs
+from rankguard._guard.flights import Flight
+from rankguard._guard.job import Job
+from rankguard._guard.launch import hears_from_senders
+from rankguard._reporting.faults import report_fault
+from rankguard._reporting.reporter import reporter
+
+
+def land(flight: Flight, job: Job) -> None:
+    """Never raises. An error that is due waits in the lane's responder."""
+    call = flight.call
+    if call is None:
+        return
+    try:
+        _measure(flight, call)
+        _judge(flight, call)
+        if flight.fuzz_tally is not None and job.injector is not None:
+            flight.fuzz_tally.chaos[job.injector.fuzz(call, flight.spared)] += 1
+    except Exception as error:
+        report_fault(error)
+        flight.drop_outputs(reasons.INTERNAL_ERROR)
+
+
+def _measure(flight: Flight, call: Call) -> None:
+    check, channel = flight.check, flight.lane.channel
+    try:
+        if call.fault is not None:
+            raise call.fault
+        if not call.blocking:
+            require_memory(call.outputs)
+        if check is not None and check.doubt is not None:
+            check.give_up(check.doubt)
+            reporter.tick()
+        elif check is not None and not check.closed and channel is not None:
+            measure_outputs(check, call, channel)
+    except MemoryGone:
+        flight.drop_outputs(reasons.OUTPUT_GONE)
+    except Exception as error:
+        report_fault(error)
+        flight.drop_outputs(reasons.INTERNAL_ERROR)
+
+
+def _judge(flight: Flight, call: Call) -> None:
+    lane, check, outbox = flight.lane, flight.check, flight.lane.outbox
+    # Under `log`, an accelerator's host must not wait for its device.
+    shared = lane.channel is not None and lane.channel.shares_communicator
+    block = not shared or reporter.settings.action != "log"
+    if hears_from_senders(call):
+        if outbox is not None:
+            outbox.follow(flight.exchanges, block, check)
+        if lane.kind == "gloo" and not call.route.pattern.rooted:
+            lane.note_all_arrived()  # On NCCL, a wait says nothing about the other hosts.
+    if outbox is not None:
+        if check is not None:
+            outbox.judge(check, call.outputs, block)
+        if outbox.busy:
+            outbox.poll()

@@ -1,0 +1,76 @@
+"""Counts the calls that never reach the dispatcher: on a Python group or a raw backend."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from rankguard import _reasons as reasons
+from rankguard._context import holding, unguarded
+from rankguard._intercept.listener import CallListener
+from rankguard._intercept.patches import Patches
+from rankguard._intercept.runtime import untraced
+from rankguard._intercept.sites import find_site
+
+_METHODS = {
+    "all_gather": ("allgather",),
+    "all_gather_into_tensor": ("_allgather_base", "all_gather_single"),
+    "all_gather_coalesced": ("allgather_coalesced",),
+    "all_gather_into_tensor_coalesced": (
+        "allgather_into_tensor_coalesced",
+        "all_gather_single_coalesced",
+    ),
+    "gather": ("gather",),
+    "gather_single": ("gather_into_tensor", "gather_single"),
+    "scatter": ("scatter",),
+    "all_to_all": ("alltoall",),
+    "all_to_all_single": ("alltoall_base", "all_to_all_single"),
+    "reduce_scatter": ("reduce_scatter",),
+    "reduce_scatter_tensor": ("_reduce_scatter_base", "reduce_scatter_single"),
+    "reduce_scatter_tensor_coalesced": (
+        "reduce_scatter_tensor_coalesced",
+        "reduce_scatter_single_coalesced",
+    ),
+}
+_OP_OF_METHOD = {name: op for op, names in _METHODS.items() for name in names}
+
+# A Python group often hands the call on to a raw backend. That is one call.
+_counted = ContextVar("rankguard_bypass_counted", default=False)
+
+
+def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
+    def count(op: str, inner: Any, group: Any, args: Any, kwargs: Any) -> Any:
+        if not (_counted.get() or unguarded.get()):
+            listener.passed_through(op, group, find_site(), reasons.BYPASSED)
+        with holding(_counted, True):
+            return inner(*args, **kwargs)
+
+    def watch_python_group(cls: Any) -> None:
+        for name, op in _OP_OF_METHOD.items():
+            if name in vars(cls):
+                patches.wrap(cls, name, partial(count, op))
+        for subclass in cls.__subclasses__():
+            watch_python_group(subclass)
+
+    def counting(op: str, inner: Any) -> Any:
+        return untraced(lambda *args, **kwargs: count(op, inner, args[0], args, kwargs))
+
+    def init_subclass(cls: type, /, **kwargs: Any) -> None:
+        super(ProcessGroup, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
+        watch_python_group(cls)
+
+    for subclass in ProcessGroup.__subclasses__():
+        watch_python_group(subclass)
+    patches.replace(ProcessGroup, "__init_subclass__", classmethod(init_subclass))
+
+    # A ProcessGroup calls its backend from C++, so only a direct call comes through these.
+    c10d = torch._C._distributed_c10d
+    for backend in (getattr(c10d, n) for n in dir(c10d) if n.startswith("ProcessGroup")):
+        if backend is not ProcessGroup:
+            for name, op in _OP_OF_METHOD.items():
+                if hasattr(backend, name):
+                    patches.replace(backend, name, counting(op, getattr(backend, name)))

@@ -1,0 +1,160 @@
+"""Hooks on the making and ending of groups and meshes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import torch.distributed as dist
+
+from rankguard._context import holding
+from rankguard._finding import RankGuardError
+from rankguard._intercept.backends import global_ranks_of
+from rankguard._intercept.listener import GroupListener
+from rankguard._intercept.patches import Patches, Wrapper
+from rankguard._intercept.runtime import quiet
+from rankguard._intercept.sites import find_site
+from rankguard._reporting.faults import contained
+
+_api: Any = dist.distributed_c10d
+
+# A mesh makes its groups itself, and a wrong order there is the mesh's.
+_making_mesh = ContextVar("rankguard_making_mesh", default=False)
+
+
+def can_keep_rank_order() -> bool:
+    return "sort_ranks" in inspect.signature(dist.new_group).parameters
+
+
+def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
+    def wrap_public(name: str, wrapper: Wrapper) -> None:
+        for module in (_api, dist):
+            if hasattr(module, name):
+                patches.wrap(module, name, wrapper)
+
+    # Public functions may have been imported before us. These helpers are looked up at each call.
+    patches.wrap(_api, "_new_process_group_helper", _creating(listener))
+    patches.wrap(_api, "_new_group_with_tag", _requesting(listener))
+    wrap_public("split_group", _splitting(listener))
+    wrap_public("destroy_process_group", _ending(listener))
+    wrap_public("_abort_process_group", _ending(listener))
+    patches.wrap(_api, "_unregister_process_group", _unregistering(listener))
+    patches.wrap(_api, "_update_default_pg", _replacing_default(listener))
+    patches.wrap(dist.device_mesh.DeviceMesh, "__init__", _meshing(listener, "DeviceMesh"))
+    patches.wrap(dist.device_mesh.DeviceMesh, "from_group", _meshing(listener, "from_group"))
+
+
+def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    return inspect.signature(function).bind(*args, **kwargs).arguments
+
+
+def _creating(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        given = _arguments(wrapped, args, kwargs)
+        ranks, size = given["global_ranks_in_group"], given["group_size"]
+        if not ranks and not dist.is_initialized():
+            listener.job_starting(given["store"], given["group_rank"], size)
+        result = wrapped(*args, **kwargs)
+        if isinstance(result[0], dist.ProcessGroup):
+            listener.group_created(result[0], ranks or range(size))
+        return result
+
+    return wrapper
+
+
+def _requesting(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        group = wrapped(*args, **kwargs)
+        with contained:
+            _note_request(listener, "new_group", group, args[0] if args else kwargs.get("ranks"))
+        return group
+
+    return wrapper
+
+
+def _splitting(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        group = wrapped(*args, **kwargs)
+        ranks = global_ranks_of(group)
+        if ranks is not None:
+            listener.group_created(group, ranks)
+            with contained:
+                given = _arguments(wrapped, args, kwargs)
+                parent = dist.get_process_group_ranks(given.get("parent_pg") or dist.group.WORLD)
+                splits = ([parent[rank] for rank in split] for split in given["split_ranks"])
+                asked = next((split for split in splits if set(split) == set(ranks)), None)
+                _note_request(listener, "split_group", group, asked)
+        return group
+
+    return wrapper
+
+
+def _note_request(listener: GroupListener, op: str, group: Any, asked: Any) -> None:
+    # A set has no order to keep, and a generator is used up by now.
+    ordered = isinstance(asked, Iterable) and hasattr(asked, "__getitem__")
+    if ordered and isinstance(group, dist.ProcessGroup) and not _making_mesh.get():
+        listener.ranks_requested(op, group, [int(rank) for rank in asked], find_site())
+
+
+def _ending(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        group = args[0] if args else kwargs.get("group")
+        try:
+            listener.group_ending(None if group is dist.group.WORLD else group)
+        finally:
+            result = wrapped(*args, **kwargs)
+        return result
+
+    return wrapper
+
+
+# The next two see an end that came through a name imported before us. They run
+# halfway through torch's teardown, so a late finding is logged and not raised.
+
+
+def _unregistering(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        with suppress(RuntimeError):  # A finding, or a name that torch does not know either.
+            listener.group_ending(_api._resolve_process_group(*args, **kwargs))
+        return wrapped(*args, **kwargs)
+
+    return wrapper
+
+
+def _replacing_default(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        if args == (None,):
+            with suppress(RankGuardError):
+                listener.group_ending(None)
+        return wrapped(*args, **kwargs)
+
+    return wrapper
+
+
+def _meshing(listener: GroupListener, maker: str) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        with holding(_making_mesh, True):
+            result = wrapped(*args, **kwargs)
+        # A slice of a mesh is made with no groups, and is given its parent's.
+        if maker == "from_group" or kwargs.get("_init_backend", True):
+            with contained, quiet():
+                mesh = result if maker == "from_group" else instance
+                listener.mesh_created(_dimensions(mesh), find_site())
+        return result
+
+    return wrapper
+
+
+def _dimensions(mesh: Any) -> list[tuple[str, Any, list[int]]]:
+    has_groups = hasattr(mesh, "_dim_group_names") or hasattr(mesh, "_dim_group_infos")
+    coordinate = mesh.get_coordinate() if has_groups else None
+    if coordinate is None:
+        return []
+    dimensions = []
+    for dim, name in enumerate(mesh.mesh_dim_names or range(len(coordinate))):
+        row = mesh.mesh[(*coordinate[:dim], slice(None), *coordinate[dim + 1 :])]
+        dimensions.append((str(name), mesh.get_group(dim), row.tolist()))
+    return dimensions

@@ -1,0 +1,33 @@
+"""Puts all the hooks in place, or none."""
+
+from __future__ import annotations
+
+from rankguard._intercept.autograd import install_gradient_hooks
+from rankguard._intercept.bypass import install_bypass_hooks
+from rankguard._intercept.fsdp import install_fsdp_labels
+from rankguard._intercept.groups import install_group_hooks
+from rankguard._intercept.kernels import install_kernels
+from rankguard._intercept.listener import CallListener, GroupListener
+from rankguard._intercept.patches import Patches
+from rankguard._intercept.runtime import quiet
+from rankguard._intercept.windows import install_window_hooks
+from rankguard._intercept.work import functional_calls_in_flight, install_work_hooks
+
+
+def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
+    """Raises, with torch as it was, if this version of torch lacks something that we need."""
+    patches = Patches()
+    try:
+        with quiet():
+            functional_calls_in_flight()
+        install_kernels(patches, calls)
+        install_work_hooks(patches, calls)
+        install_bypass_hooks(patches, calls)
+        install_window_hooks(patches)
+        install_group_hooks(patches, groups)
+        install_fsdp_labels(patches)
+        install_gradient_hooks(patches)
+    except BaseException:
+        patches.undo()
+        raise
+    return patches

@@ -1,0 +1,51 @@
+"""The events that interception produces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from rankguard._call import Call
+from rankguard._site import Site
+
+# Starts the program's collective, untouched, and returns its Work, if it has one.
+Launch = Callable[[], Any]
+
+
+class CallListener(Protocol):
+    @property
+    def watching(self) -> bool:
+        """Whether a wait or a write could matter now. If not, they are skipped, for speed."""
+
+    def collective(self, call: Call, launch: Launch) -> None: ...
+
+    def barrier(self, call: Call, launch: Launch) -> None: ...
+
+    def write(self, process_group: Any, tensors: Sequence[torch.Tensor], work: Any) -> None:
+        """A collective that we do not check has started to write `tensors`."""
+
+    def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
+
+    def completed(self, work: Any, waited: bool) -> None: ...
+
+    def lost(self, work: Any, reason: str) -> None: ...
+
+    def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+
+class GroupListener(Protocol):
+    def job_starting(self, store: Any, rank: int, size: int) -> None: ...
+
+    def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None: ...
+
+    def group_ending(self, process_group: Any | None) -> None:
+        """`None` stands for the whole job."""
+
+    def ranks_requested(
+        self, op: str, process_group: Any, asked: Sequence[int], site: Site
+    ) -> None: ...
+
+    def mesh_created(self, dimensions: Sequence[tuple[str, Any, list[int]]], site: Site) -> None:
+        """Each dimension comes as its name, its group, and this rank's row of the mesh."""

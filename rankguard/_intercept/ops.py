@@ -1,0 +1,145 @@
+"""The order-sensitive dispatcher ops, and how each lays out its inputs and outputs.
+
+Every op takes its outputs, its inputs and its group, in that order. A new op is a row in `OPS`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rankguard._call import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    GATHER,
+    REDUCE_SCATTER,
+    SCATTER,
+    Chunks,
+    Op,
+    Parts,
+    Shape,
+)
+
+# From outputs, inputs, group size and the further arguments: the parts of outputs and inputs.
+Layout = Callable[[Any, Any, int, Sequence[Any]], tuple[Parts, Parts]]
+
+
+class Row(NamedTuple):
+    op: Op
+    layout: Layout
+    optional: bool = False  # Only newer versions of torch have it.
+
+
+def _listed(tensors: Sequence[Tensor]) -> Chunks:
+    return Chunks(tensors, [tensor.shape for tensor in tensors])
+
+
+def _single(tensor: Tensor) -> Chunks:
+    return Chunks((tensor,), (tensor.shape,), even=True)
+
+
+def _packed(tensor: Tensor, shapes: Sequence[Shape], even: bool) -> Chunks:
+    sizes = [math.prod(shapes[0])] * len(shapes) if even else list(map(math.prod, shapes))
+    if sum(sizes) != tensor.numel():
+        raise ValueError(f"{len(sizes)} chunks do not fill a tensor of shape {tuple(tensor.shape)}")
+    if tensor.is_contiguous():
+        return Chunks((tensor,), shapes, packed=True, even=even)
+    row = tensor.numel() // len(tensor)
+    return Chunks(tensor.split([size // row for size in sizes]), shapes, even=even)
+
+
+def _like(tensor: Tensor, piece: Tensor, size: int) -> Chunks:
+    """A flat tensor of `size` chunks, each of which the program reads like `piece`."""
+    return _packed(tensor, [piece.shape] * size, even=True)
+
+
+def _split(tensor: Tensor, rows: Sequence[int], size: int, trailing: Shape) -> Chunks:
+    """A flat tensor cut along its first dimension, each chunk read as rows of shape `trailing`."""
+    row, read_row = math.prod(tensor.shape[1:]), math.prod(trailing)
+    counts = [count * row for count in rows] or [tensor.numel() // size] * size
+    shapes = [(n // read_row, *trailing) if read_row and not n % read_row else (n,) for n in counts]
+    return _packed(tensor, shapes, even=not rows)
+
+
+def _lists(nested: Sequence[Sequence[Tensor]]) -> Parts:
+    return [_listed(tensors) for tensors in nested if tensors]
+
+
+def _gather_lists(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+    return _lists(outputs), [_single(tensor) for tensor in inputs]
+
+
+def _gather_by_rank(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+    return _gather_lists(list(zip(*outputs, strict=True)), inputs, size, rest)
+
+
+def _gather_flat(output: Tensor, piece: Tensor, size: int, rest: Any) -> tuple[Parts, Parts]:
+    return (_like(output, piece, size),), (_single(piece),)
+
+
+def _gather_flats(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+    pairs = zip(outputs, inputs, strict=True)
+    return [_like(whole, piece, size) for whole, piece in pairs], list(map(_single, inputs))
+
+
+def _all_to_all_lists(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+    return (_listed(outputs),), (_listed(inputs),)
+
+
+def _all_to_all_flat(output: Tensor, source: Tensor, size: int, rest: Any) -> tuple[Parts, Parts]:
+    # A rank may shape its output unlike its input. That is its own business, so shapes are
+    # compared between inputs, unless this rank's input is an empty stand-in.
+    trailing = (source if source.numel() else output).shape[1:]
+    return (_split(output, rest[0], size, trailing),), (_split(source, rest[1], size, trailing),)
+
+
+def _reversed(gather: Layout) -> Layout:
+    """A scatter's arguments are a gather's with inputs and outputs exchanged."""
+
+    def layout(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+        many, one = gather(inputs, outputs, size, rest)
+        return one, many
+
+    return layout
+
+
+def _gather_flat_to_root(output: Any, piece: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+    is_root = output.numel() == piece.numel() * size
+    return _gather_flat(output, piece, size, rest) if is_root else ((), (_single(piece),))
+
+
+OPS = {
+    "allgather_": Row(Op("all_gather", ALL_GATHER, "tensor", "tensor_list"), _gather_lists),
+    "_allgather_base_": Row(Op("all_gather_into_tensor", ALL_GATHER), _gather_flat),
+    "allgather_coalesced_": Row(Op("all_gather_coalesced", ALL_GATHER), _gather_by_rank),
+    "allgather_into_tensor_coalesced_": Row(
+        Op("all_gather_into_tensor_coalesced", ALL_GATHER), _gather_flats
+    ),
+    "gather_": Row(Op("gather", GATHER, "tensor", "gather_list"), _gather_lists),
+    "gather_into_tensor_": Row(Op("gather_single", GATHER), _gather_flat_to_root, optional=True),
+    "scatter_": Row(Op("scatter", SCATTER, "scatter_list", "tensor"), _reversed(_gather_lists)),
+    "alltoall_": Row(
+        Op("all_to_all", ALL_TO_ALL, "input_tensor_list", "output_tensor_list"), _all_to_all_lists
+    ),
+    "alltoall_base_": Row(Op("all_to_all_single", ALL_TO_ALL), _all_to_all_flat),
+    "reduce_scatter_": Row(Op("reduce_scatter", REDUCE_SCATTER), _reversed(_gather_lists)),
+    "_reduce_scatter_base_": Row(
+        Op("reduce_scatter_tensor", REDUCE_SCATTER), _reversed(_gather_flat)
+    ),
+    "reduce_scatter_tensor_coalesced_": Row(
+        Op("reduce_scatter_tensor_coalesced", REDUCE_SCATTER), _reversed(_gather_flats)
+    ),
+}
+
+# These have no order to check, but may overwrite the output of a call that is still in flight.
+WRITING_OPS = (
+    "allreduce_",
+    "allreduce_coalesced_",
+    "broadcast_",
+    "reduce_",
+    "recv_",
+    "recv_any_source_",
+)

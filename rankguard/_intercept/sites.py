@@ -1,0 +1,152 @@
+"""Reads a call's site off the stack."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from types import CodeType, FrameType
+
+import xxhash
+
+from rankguard._site import UNKNOWN_SITE, Site
+
+_C10D = "torch.distributed.distributed_c10d"
+_US = ("rankguard", "torch._ops")
+_DDP_SHAPE_CHECK = ("torch.distributed.utils", "_verify_param_shape_across_processes")
+_CHECKPOINTING = ("torch.distributed.checkpoint", "megatron.core.dist_checkpointing")
+# These gather for themselves, and put the pieces back together by position.
+_OWNERS = {
+    "torch.distributed.fsdp": "FSDP",
+    "torch.distributed._composable": "FSDP",
+    "torch.distributed.tensor": "DTensor",
+    "torch.distributed._tensor": "DTensor",
+    "torch.distributed._shard": "ShardedTensor",
+    "torch.distributed._state_dict_utils": "checkpointing",
+    "torch.distributed.checkpoint": "checkpointing",
+    "torch.distributed.optim": "ZeroRedundancyOptimizer",
+    "torch.distributed.pipelining": "pipelining",
+    "torch.distributed.algorithms": "DDP",
+    "torch.distributed.utils": "DDP",
+    "torch.nn.parallel": "DDP",
+    "apex": "Apex",
+    "colossalai": "Colossal-AI",
+    "deepspeed": "DeepSpeed",
+    "fairscale": "FairScale",
+    "megatron": "Megatron",
+    "torchrec": "TorchRec",
+}
+# These only hand a call on.
+_PLUMBING = ("torch", "rankguard", "wrapt", "typing_extensions", "deepspeed.comm")
+_ROOTED_HELPERS = ("gather_object", "scatter_object_list")
+_DIFFERENTIABLE = {
+    ("torch._library.autograd", "forward"),
+    ("torch._functorch._aot_autograd.runtime_wrappers", "forward"),
+    ("torch.distributed._functional_collectives", "all_gather_tensor_autograd"),
+    ("torch.distributed._functional_collectives", "all_gather_single_autograd"),
+}
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LAUNCHERS = sysconfig.get_path("scripts") + os.sep
+_CACHE_SIZE = 4096
+
+# The code objects are kept so that their ids stay theirs.
+_cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+
+
+def find_site() -> Site:
+    key = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        key.append(id(frame.f_code))
+        key.append(frame.f_lasti)
+        frame = frame.f_back
+    cached = _cache.get(tuple(key))
+    if cached is None:
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        frames = _frames(sys._getframe(1))
+        cached = _cache[tuple(key)] = _read_site(frames), [frame.f_code for frame in frames]
+    return cached[0]
+
+
+def caller_blocks() -> bool:
+    """Whether a `torch.distributed` function was called without `async_op`. Old ops do not say."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _within(_module(frame), _US):
+        frame = frame.f_back
+    return frame is not None and _module(frame) == _C10D and frame.f_locals.get("async_op") is False
+
+
+def _frames(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _read_site(frames: list[FrameType]) -> Site:
+    callers = [frame for frame in frames if not _is_plumbing(frame)]
+    outside_torch = [frame for frame in callers if not _within(_module(frame), ("torch",))]
+    own = [frame for frame in outside_torch if not _is_installed(frame)]
+    site = next(iter(own or outside_torch or callers), None)
+    maker = next(iter(callers), None)
+    beneath = frames[: frames.index(maker)] if maker else frames
+    functions = {(_module(frame), frame.f_code.co_name) for frame in beneath}
+    entries = ((_module(f), f.f_code.co_name) for f in frames if not _within(_module(f), _US))
+    caller = next(entries, ("", ""))
+    portable = [(os.path.basename(f.f_code.co_filename), f.f_lineno) for f in outside_torch]
+    return Site(
+        where=_line(site) if site else UNKNOWN_SITE.where,
+        via=_line(maker) if maker and maker is not site else None,
+        stack=tuple(map(_line, outside_torch)),
+        signature=xxhash.xxh3_64_intdigest(ascii(portable).encode()),
+        owner=_owner(maker) if maker else None,
+        in_checkpoint=any(_within(_module(frame), _CHECKPOINTING) for frame in frames),
+        in_rooted_helper=any((_C10D, name) in functions for name in _ROOTED_HELPERS),
+        compiled=any(map(_is_generated, beneath)),
+        differentiable=not functions.isdisjoint(_DIFFERENTIABLE),
+        returns_handle=caller[0] == _C10D,
+        waits_in_cpp=caller == _DDP_SHAPE_CHECK,
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == package or module.startswith(package + ".") for package in packages)
+
+
+def _owner(frame: FrameType) -> str | None:
+    module = _module(frame)
+    return next((name for package, name in _OWNERS.items() if _within(module, (package,))), None)
+
+
+def _is_installed(frame: FrameType) -> bool:
+    return not _LIBRARY_FOLDERS.isdisjoint(frame.f_code.co_filename.split(os.sep))
+
+
+def _is_generated(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith("<eval_with_key>") or _within(
+        _module(frame), ("torch._inductor", "torch.fx")
+    )
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    module, path = _module(frame), frame.f_code.co_filename
+    if _within(module, _PLUMBING):
+        return not (module.startswith("torch.") and _owner(frame))
+    if _is_generated(frame):
+        return True
+    launcher = path.startswith(_LAUNCHERS) and not path.endswith(".py")
+    return not _is_installed(frame) and (
+        launcher or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+    )
+
+
+def _line(frame: FrameType) -> str:
+    path = frame.f_code.co_filename
+    return f"{path if path.startswith('<') else os.path.abspath(path)}:{frame.f_lineno}"

@@ -1,0 +1,54 @@
+"""Coalescing and time-estimate windows, in which NCCL only records a call and runs it later."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from rankguard._intercept.patches import Patches
+from rankguard._intercept.runtime import untraced
+
+_WINDOWS = (
+    ("_start_coalescing", "_end_coalescing"),
+    ("_start_time_estimate", "_end_time_estimate"),
+    ("_group_start", "_group_end"),
+)
+
+
+class _Depth(threading.local):
+    value = 0  # NCCL's groups belong to the thread, not to a communicator.
+
+
+_depth = _Depth()
+
+
+def inside_window() -> bool:
+    return _depth.value > 0
+
+
+def install_window_hooks(patches: Patches) -> None:
+    for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+        owner = getattr(torch._C._distributed_c10d, name, object)
+        for start, end in _WINDOWS:
+            if start in vars(owner):
+                patches.replace(owner, start, _opening(getattr(owner, start)))
+                patches.replace(owner, end, _closing(getattr(owner, end)))
+
+
+def _opening(inner: Any) -> Any:
+    def start(*args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        _depth.value += 1
+        return result
+
+    return untraced(start)
+
+
+def _closing(inner: Any) -> Any:
+    def end(*args: Any, **kwargs: Any) -> Any:
+        _depth.value = max(_depth.value - 1, 0)
+        return inner(*args, **kwargs)
+
+    return untraced(end)

@@ -1,0 +1,71 @@
+"""Hooks on `Work`, where a program learns that its call is complete."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed import Work
+
+from rankguard import _reasons as reasons
+from rankguard._intercept.listener import CallListener
+from rankguard._intercept.patches import Patches
+from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
+
+# Torch's own methods, for our own use.
+raw_wait: Any = Work.wait
+raw_is_completed: Any = Work.is_completed
+
+# After one of these the program can learn of completion without our seeing it.
+_SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "block_current_stream")
+
+
+def install_work_hooks(patches: Patches, listener: CallListener) -> None:
+    inner_wait: Any = Work.wait
+    inner_is_completed: Any = Work.is_completed
+
+    # pybind tells a subclass's `super().wait()` from a fresh call by the name of the calling
+    # frame and its `self`, so these two cannot go through `untraced`.
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not listener.watching:
+            return inner_wait(self, *args, **kwargs)
+        tracer = set_eval_frame(None)
+        try:
+            try:
+                result = inner_wait(self, *args, **kwargs)
+            except Exception:
+                if inner_is_completed(self):  # Otherwise only this wait timed out.
+                    listener.lost(self, reasons.FAILED)
+                raise
+            listener.completed(self, waited=True)
+            return result
+        finally:
+            set_eval_frame(tracer)
+
+    def is_completed(self: Any) -> Any:
+        done = inner_is_completed(self)
+        if done and listener.watching:
+            seen_complete(self, waited=False)
+        return done
+
+    def side_door(inner: Any) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = inner(self, *args, **kwargs)
+            lost(self, reasons.FUTURE)
+            return result
+
+        method.__code__ = method.__code__.replace(co_name=inner.__name__)
+        return hide_from_dynamo(method)
+
+    seen_complete, lost = untraced(listener.completed), untraced(listener.lost)
+    patches.replace(Work, "wait", hide_from_dynamo(wait))
+    patches.replace(Work, "is_completed", hide_from_dynamo(is_completed))
+    for name in _SIDE_DOORS:
+        if hasattr(Work, name):
+            patches.replace(Work, name, side_door(getattr(Work, name)))
+
+
+def functional_calls_in_flight() -> bool:
+    """Whether any Work is parked in C++, waiting for its `wait_tensor`."""
+    c10d: Any = torch._C._distributed_c10d
+    return bool(c10d._get_work_registry_size())

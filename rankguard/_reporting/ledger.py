@@ -1,0 +1,115 @@
+"""This process's counters and findings, in bounded memory."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rankguard import _reasons as reasons
+from rankguard._finding import Finding
+
+PERMUTED = "permuted"
+
+_NAMED_GROUPS = 256
+_FINDINGS_AT_EACH_END = 500
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Every order-sensitive call that was seen is in `verified` or in `unverified`."""
+
+    verified: int
+    unverified: dict[str, int]
+    indistinguishable: int
+    permuted: int
+    left_alone: dict[str, int]
+    ignored: int
+
+
+class Place(NamedTuple):
+    group: str
+    site: str
+    via: str | None
+    op: str
+
+
+@dataclass(slots=True)
+class Tally:
+    seen: int = 0
+    verified: int = 0
+    indistinguishable: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    chaos: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def unverified(self) -> Counter[str]:
+        skipped = Counter(dict(self.skipped))
+        return skipped + Counter({reasons.PENDING: self.seen - self.verified - skipped.total()})
+
+
+@dataclass
+class Entry:
+    """A distinct finding: its first occurrence, and how often it came."""
+
+    first: Finding
+    ignored: bool
+    count: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.tallies: dict[Place, Tally] = {}
+        self.entries: dict[tuple[object, ...], Entry] = {}
+        self._groups: set[str] = set()
+        self._earliest: list[Finding] = []
+        self._latest: deque[Finding] = deque(maxlen=_FINDINGS_AT_EACH_END)
+
+    def tally(self, place: Place) -> Tally:
+        tally = self.tallies.get(place)
+        if tally is None:
+            if len(self._groups) < _NAMED_GROUPS:
+                self._groups.add(place.group)
+            elif place.group not in self._groups:
+                place = place._replace(group="(other)")
+            tally = self.tallies.setdefault(place, Tally())
+        return tally
+
+    def add(self, finding: Finding, ignored: bool) -> Entry:
+        entry = self.entries.setdefault(_identity(finding), Entry(finding, ignored))
+        entry.count += 1
+        if not ignored:
+            has_room = len(self._earliest) < _FINDINGS_AT_EACH_END
+            (self._earliest if has_room else self._latest).append(finding)
+        return entry
+
+    def refine(self, early: Finding, full: Finding) -> bool:
+        """Replace what a rank could tell alone. Returns whether it was a first occurrence."""
+        for kept in (self._latest, self._earliest):
+            for index, finding in enumerate(list(kept)):
+                if finding is early:
+                    kept[index] = full
+        entry = self.entries[_identity(early)]
+        if entry.first is early:
+            entry.first = full
+        return entry.first is full
+
+    def findings(self) -> list[Finding]:
+        return [*self._earliest, *self._latest]
+
+    def stats(self) -> Stats:
+        tallies = list(self.tallies.values())
+        chaos = sum((Counter(dict(tally.chaos)) for tally in tallies), Counter[str]())
+        return Stats(
+            verified=sum(tally.verified for tally in tallies),
+            unverified=dict(sum((tally.unverified for tally in tallies), Counter[str]())),
+            indistinguishable=sum(tally.indistinguishable for tally in tallies),
+            permuted=chaos.pop(PERMUTED, 0),
+            left_alone=dict(chaos),
+            ignored=sum(entry.count for entry in list(self.entries.values()) if entry.ignored),
+        )
+
+
+def _identity(finding: Finding) -> tuple[object, ...]:
+    # A drill or a warning must not use up the one log line that a real error at that site gets.
+    return finding.kind, finding.site, finding.severity, finding.injected

@@ -1,0 +1,91 @@
+"""Messages on stderr. The host's logging setup may add to them, but does not hide them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import sys
+from functools import cache
+from typing import Any
+
+from rankguard._finding import Finding
+from rankguard._text import printable
+
+_logger = logging.getLogger("rankguard")
+_json = False
+
+
+def use_format(log_format: str) -> None:
+    global _json
+    _json = log_format == "json"
+
+
+def finding(found: Finding) -> None:
+    _emit(found.severity, found.kind, str(found), dataclasses.asdict(found))
+
+
+def warning(event: str, message: str, **fields: Any) -> None:
+    _emit("warning", event, f"rankguard: {printable(message)}", fields)
+
+
+def notice(event: str, message: str, **fields: Any) -> None:
+    """For a healthy job's lines. They skip the host's handlers, which may write to stdout."""
+    entry = {"event": event, "message": f"rankguard: {printable(message)}", **fields}
+    _write(_render(None, "info", entry))
+
+
+def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
+    _logger.disabled = False  # `dictConfig` disables every logger that exists by then.
+    if _FALLBACK not in _logger.handlers:
+        _logger.addHandler(_FALLBACK)
+    if _logger.level == logging.NOTSET:
+        _logger.setLevel(logging.WARNING)
+    if _logger.manager.disable >= logging.WARNING:  # Jobs often do this on all ranks but one.
+        _write(_render(None, level, {"event": event, "message": message, **fields}))
+    else:
+        getattr(_bound_logger(), level)(event, message=message, **fields)
+
+
+@cache
+def _bound_logger() -> Any:
+    import structlog
+
+    # Every part is explicit, so that the host's `structlog.configure` changes nothing.
+    return structlog.wrap_logger(
+        _logger,
+        processors=[_render],
+        wrapper_class=structlog.stdlib.BoundLogger,
+        context_class=dict,
+        cache_logger_on_first_use=False,
+    ).bind()
+
+
+def _render(logger: object, level: str, entry: Any) -> str:
+    if _json:
+        return json.dumps({"logger": "rankguard", "level": level, **entry})
+    return "\n".join(filter(None, (entry["message"], entry.get("traceback"))))
+
+
+def _write(line: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is closed or gone.
+        sys.stderr.write(line + "\n")  # One write, so that ranks do not interleave.
+        sys.stderr.flush()
+
+
+class _StderrFallback(logging.Handler):
+    """Writes to stderr, unless one of the host's handlers is about to."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = _logger.handlers + (logging.root.handlers if _logger.propagate else [])
+        if _json or not any(
+            getattr(handler, "stream", None) is sys.stderr
+            and record.levelno >= handler.level
+            and handler.filter(record)
+            for handler in handlers
+        ):
+            _write(record.getMessage())
+
+
+_FALLBACK = _StderrFallback()

@@ -1,0 +1,153 @@
+"""Merges the reports of many processes into one."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankguard._reporting.reader import ProcessReport, read_report, report_paths
+from rankguard._reporting.report_file import FORMAT_VERSION, Record
+
+CLEAN, FOUND, NO_VERDICT = 0, 1, 2
+
+_LARGEST_JOB = 1 << 24  # A damaged world size must not exhaust memory.
+
+
+@dataclass
+class MergedFinding:
+    first: Record
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.first["severity"] == "error")
+
+    def as_dict(self) -> Record:
+        fields = {name: value for name, value in self.first.items() if name != "type"}
+        return fields | {
+            "count": self.count,
+            "ranks": sorted(self.ranks),
+            "hosts": sorted(self.hosts),
+        }
+
+
+@dataclass
+class Coverage:
+    site: str
+    op: str
+    source: str
+    via: set[str] = field(default_factory=set)
+    verified: int = 0
+    indistinguishable: int = 0
+    unverified: Counter[str] = field(default_factory=Counter)
+    chaos: Counter[str] = field(default_factory=Counter)
+
+    def as_dict(self) -> Record:
+        return {**vars(self), "via": sorted(self.via)}
+
+
+@dataclass
+class MergedReport:
+    processes: int = 0
+    findings: list[MergedFinding] = field(default_factory=list)
+    ignored: list[MergedFinding] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    missing_ranks: list[int] = field(default_factory=list)
+    unfinished_ranks: list[int] = field(default_factory=list)
+    damaged: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def verified(self) -> int:
+        return sum(place.verified for place in self.coverage)
+
+    @property
+    def unverified(self) -> Counter[str]:
+        return sum((place.unverified for place in self.coverage), Counter[str]())
+
+    def exit_status(self, strict: bool) -> int:
+        if any(strict or finding.is_error for finding in self.findings):
+            return FOUND
+        return CLEAN if self.verified else NO_VERDICT
+
+    def as_dict(self) -> Record:
+        return {
+            "version": FORMAT_VERSION,
+            "processes": self.processes,
+            "verified": self.verified,
+            "unverified": self.unverified,
+            "findings": [finding.as_dict() for finding in self.findings],
+            "ignored": [finding.as_dict() for finding in self.ignored],
+            "coverage": [place.as_dict() for place in self.coverage],
+            "missing_ranks": self.missing_ranks,
+            "unfinished_ranks": self.unfinished_ranks,
+            "damaged": self.damaged,
+        }
+
+
+def merge_path(path: str) -> MergedReport:
+    return merge(map(read_report, report_paths(path)))
+
+
+def merge(reports: Iterable[ProcessReport]) -> MergedReport:
+    merged = MergedReport()
+    findings: dict[tuple[object, ...], MergedFinding] = {}
+    coverage: dict[tuple[str, str], Coverage] = {}
+    ranks_by_world_size: dict[int, set[int]] = defaultdict(set)
+    unfinished = set()
+    for report in reports:
+        if report.damage:
+            merged.damaged[report.path] = report.damage
+        merged.processes += report.is_ours
+        if report.header:
+            ranks_by_world_size[report.header["world_size"]].add(report.header["rank"])
+            if not report.ended:
+                unfinished.add(report.header["rank"])
+        for record in report.findings:
+            _add_finding(findings, record)
+        for record in report.counters:
+            _add_counters(coverage, record)
+
+    for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
+        (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
+    merged.coverage = sorted(
+        coverage.values(), key=lambda place: (site_order(place.site), place.op)
+    )
+    missing = (set(range(min(n, _LARGEST_JOB))) - seen for n, seen in ranks_by_world_size.items())
+    merged.missing_ranks = sorted(set[int]().union(*missing))
+    merged.unfinished_ranks = sorted(unfinished)
+    return merged
+
+
+def site_order(site: str) -> tuple[str, int]:
+    path, _, line = site.rpartition(":")
+    return (path, int(line)) if line.isdecimal() else (site, 0)
+
+
+def _add_finding(findings: dict[tuple[object, ...], MergedFinding], record: Record) -> None:
+    marks = bool(record.get("injected")), bool(record.get("ignored"))
+    key = record["kind"], record["site"], record["severity"], marks
+    finding = findings.get(key) or findings.setdefault(key, MergedFinding(record))
+    if record["time"] < finding.first["time"]:
+        finding.first = record
+    finding.count += record["count"]
+    finding.hosts.add(record["host"])
+    if record.get("global_rank") is not None:
+        finding.ranks.add(record["global_rank"])
+
+
+def _add_counters(coverage: dict[tuple[str, str], Coverage], record: Record) -> None:
+    key = record["site"], record["op"]
+    if key not in coverage:
+        coverage[key] = Coverage(*key, source=str(record.get("source") or ""))
+    place = coverage[key]
+    place.verified += record["verified"]
+    place.indistinguishable += record.get("indistinguishable") or 0
+    if record["unverified"]:
+        place.unverified.update(record["unverified"])
+    if record.get("chaos"):
+        place.chaos.update(record["chaos"])
+    if record.get("via"):
+        place.via.add(record["via"])

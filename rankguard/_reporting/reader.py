@@ -1,0 +1,145 @@
+"""Reads report files as people bring them: torn, re-encoded, and among other files."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankguard._reporting.report_file import FORMAT_NAME, FORMAT_VERSION, Record
+from rankguard._text import plural, ranges
+
+_NONE = type(None)
+# The fields that a reader relies on. Any others are carried along, or ignored.
+_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "header": {"rank": (int,), "world_size": (int,), "host": (str,), "settings": (dict, _NONE)},
+    "finding": {
+        "kind": (str,),
+        "severity": (str,),
+        "site": (str,),
+        "op": (str,),
+        "detail": (str,),
+        "remedy": (str,),
+        "count": (int,),
+        "time": (int, float),
+        "global_rank": (int, _NONE),
+        "via": (str, _NONE),
+        "recovered_ranks": (list, _NONE),
+        "recovered_global_ranks": (list, _NONE),
+    },
+    "counters": {
+        "site": (str,),
+        "op": (str,),
+        "via": (str, _NONE),
+        "verified": (int,),
+        "indistinguishable": (int, _NONE),
+        "unverified": (dict,),
+        "chaos": (dict, _NONE),
+    },
+    "summary": {},
+}
+
+
+class ReportError(Exception):
+    """The reports cannot be read, so there is no verdict."""
+
+
+@dataclass
+class ProcessReport:
+    path: str
+    header: Record | None = None
+    findings: list[Record] = field(default_factory=list)
+    counters: list[Record] = field(default_factory=list)
+    ended: bool = False
+    damage: str | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.header or self.findings or self.counters)
+
+
+def report_paths(path: str) -> Iterator[str]:
+    """The file itself, or every `*.jsonl` beneath the folder, each once."""
+    if not os.path.exists(path):
+        raise ReportError(f"{path} does not exist")
+    if not os.path.isdir(path):
+        yield path
+        return
+
+    def refuse(error: OSError) -> None:
+        raise ReportError(f"cannot list {error.filename}: {error.strerror}")
+
+    seen = {os.path.realpath(path)}
+
+    def is_new(child: str) -> bool:
+        real = os.path.realpath(child)
+        return real not in seen and not seen.add(real)  # type: ignore[func-returns-value]
+
+    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
+        subfolders[:] = [name for name in sorted(subfolders) if is_new(os.path.join(folder, name))]
+        files = (os.path.join(folder, n) for n in sorted(names) if n.lower().endswith(".jsonl"))
+        yield from filter(is_new, files)
+
+
+def read_report(path: str) -> ProcessReport:
+    report = ProcessReport(path)
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        report.damage = f"cannot be read ({error.strerror})"
+        return report
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16", errors="replace").encode()
+
+    bad = [
+        n for n, line in enumerate(data.splitlines(), 1) if line.strip() and not _take(report, line)
+    ]
+    if not report.is_ours:
+        report.damage = "is not a rankguard report" if data.strip() else "is empty"
+    elif bad:
+        report.damage = f"has {plural(len(bad), 'damaged line')} ({ranges(bad[:20])})"
+    elif report.header is None:
+        report.damage = "has no header"
+    return report
+
+
+def _take(report: ProcessReport, line: bytes) -> bool:
+    try:
+        record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return False
+    kind = record.get("type") if isinstance(record, dict) else None
+    if not isinstance(kind, str):
+        return False
+    if kind == "header":
+        if record.get("format") != FORMAT_NAME:
+            return False
+        if record.get("version") != FORMAT_VERSION:
+            raise ReportError(
+                f"{report.path} has format version {record.get('version')}, and this rankguard"
+                f" reads version {FORMAT_VERSION}: upgrade rankguard to read it"
+            )
+    if kind not in _FIELDS:
+        return True  # A later release may add kinds of record.
+    if not all(isinstance(record.get(name), types) for name, types in _FIELDS[kind].items()):
+        return False
+    if kind == "header":
+        report.header = record
+    elif kind == "finding":
+        record["host"] = str(record.get("host") or (report.header or {}).get("host", "?"))
+        report.findings.append(record)
+    elif kind == "counters":
+        if not (_is_counts(record["unverified"]) and _is_counts(record.get("chaos") or {})):
+            return False
+        report.counters.append(record)
+    else:
+        report.ended = True
+    return True
+
+
+def _is_counts(counts: dict[str, Any]) -> bool:
+    return all(isinstance(count, int) for count in counts.values())

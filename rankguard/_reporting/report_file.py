@@ -1,0 +1,97 @@
+"""Writes one process's report. The format is documented in docs/report-format.md."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import linecache
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rankguard._reporting import log
+from rankguard._reporting.ledger import Entry, Ledger
+
+FORMAT_NAME = "rankguard-report"
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+
+class ReportFile:
+    """A new finding is appended at once. A refresh replaces the file, so that it does not grow."""
+
+    def __init__(self, folder: str, header: Record) -> None:
+        self.folder = folder
+        self.header = header
+        host = re.sub(r"[^\w.-]", "_", header["host"])
+        name = f"rank{header['rank']}-{host}-{header['pid']}-{os.urandom(4).hex()}.jsonl"
+        self._path = os.path.join(folder, name)
+        self._warned = False
+
+    def append(self, entry: Entry) -> None:
+        with self._forgiving(), open(self._path, "a") as file:
+            file.write(_lines([_finding_record(entry)]))
+
+    def refresh(self, ledger: Ledger, ended: bool) -> None:
+        header = {"type": "header", "format": FORMAT_NAME, "version": FORMAT_VERSION, **self.header}
+        records = [header, *map(_finding_record, list(ledger.entries.values()))]
+        records += _counter_records(ledger)
+        records += [{"type": "summary"}] * ended
+        draft = self._path + ".tmp"
+        with self._forgiving():
+            os.makedirs(self.folder, exist_ok=True)
+            try:
+                with open(draft, "w") as file:
+                    file.write(_lines(records))
+                os.replace(draft, self._path)
+            finally:
+                with contextlib.suppress(OSError):
+                    os.remove(draft)
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "report_unwritable",
+                    f"cannot write the report in {self.folder}: {error.strerror}."
+                    " The job goes on, and findings are still logged.",
+                )
+
+
+def _lines(records: Iterable[Record]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def _source(site: str) -> str:
+    path, _, line = site.rpartition(":")
+    return linecache.getline(path, int(line)).strip()[:200] if line.isdecimal() else ""
+
+
+def _finding_record(entry: Entry) -> Record:
+    return {
+        "type": "finding",
+        **dataclasses.asdict(entry.first),
+        "source": _source(entry.first.site),
+        "count": entry.count,
+        "ignored": entry.ignored,
+    }
+
+
+def _counter_records(ledger: Ledger) -> Iterator[Record]:
+    for place, tally in list(ledger.tallies.items()):
+        yield {
+            "type": "counters",
+            **place._asdict(),
+            "source": _source(place.site),
+            "verified": tally.verified,
+            "indistinguishable": tally.indistinguishable,
+            "unverified": tally.unverified,
+            "chaos": dict(tally.chaos),
+        }

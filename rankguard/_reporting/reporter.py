@@ -1,0 +1,150 @@
+"""The one place where this process's findings and counts are kept, logged and saved."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import socket
+import threading
+import time
+from functools import lru_cache
+from typing import Any
+
+from rankguard._call import Group
+from rankguard._finding import Finding, Problem
+from rankguard._reporting import log
+from rankguard._reporting.faults import contained
+from rankguard._reporting.ledger import Ledger, Place, Tally
+from rankguard._reporting.report_file import ReportFile
+from rankguard._reporting.summary import print_summary
+from rankguard._settings import Settings
+from rankguard._site import Site
+from rankguard._version import VERSION
+
+_REFRESH_SECONDS = 30.0
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Also for a forked child, which must not repeat its parent's findings."""
+        self.ledger = Ledger()
+        self._lock = threading.RLock()
+        self._identity: dict[str, Any] = {}
+        self._file: ReportFile | None = None
+        self._calls = 0
+        self._refresh_at = 0.0
+        self._ended = self._summarised = False
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        log.use_format(settings.log_format)
+        self.save()
+
+    def job_started(self, rank: int, world_size: int, torch_version: str) -> None:
+        self._identity = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "rank": rank,
+            "world_size": world_size,
+            "started": time.time(),
+            "versions": {
+                "rankguard": VERSION,
+                "torch": torch_version,
+                "python": platform.python_version(),
+            },
+        }
+        self._ended = False
+        self.save()
+
+    def job_ended(self) -> None:
+        self._ended = True
+        self.save()
+
+    def summarise(self) -> None:
+        if self._identity and not self._summarised:
+            self._summarised = True
+            print_summary(self.ledger, self._identity["rank"], self.settings.chaos)
+
+    def count_call(self, group: str, site: Site, op: str) -> Tally:
+        tally = self.ledger.tally(Place(group, site.where, site.via, op))
+        tally.seen += 1
+        return tally
+
+    def tick(self) -> None:
+        """Call when a call has been counted. Early refreshes serve a job that is killed young."""
+        if self._file is not None:
+            self._calls += 1
+            if self._calls.bit_count() == 1 or time.monotonic() > self._refresh_at:
+                self.save()
+
+    def save(self) -> None:
+        folder = self.settings.report
+        with contained, self._lock:
+            if folder is None or not self._identity:
+                self._file = None
+                return
+            header = {**self._identity, "settings": dataclasses.asdict(self.settings)}
+            if self._file is None or self._file.folder != folder:
+                self._file = ReportFile(folder, header)
+            self._file.header = header
+            self._file.refresh(self.ledger, self._ended)
+            self._refresh_at = time.monotonic() + _REFRESH_SECONDS
+
+    def finding_for(
+        self, problem: Problem, op: str, site: Site, group: Group | None, **fields: Any
+    ) -> Finding:
+        ranks = global_ranks = None
+        if group is not None and problem.recovered_ranks is not None:
+            ranks, global_ranks = _rank_lists(problem.recovered_ranks, group.global_ranks)
+        return Finding(
+            problem.kind,
+            problem.severity,
+            op,
+            site.where,
+            problem.detail,
+            problem.remedy,
+            via=site.via,
+            group=group.name if group else None,
+            rank=group.rank if group else None,
+            global_rank=group.global_ranks[group.rank] if group else self._identity.get("rank"),
+            host=socket.gethostname(),
+            time=time.time(),
+            recovered_ranks=ranks,
+            recovered_global_ranks=global_ranks,
+            **fields,
+        )
+
+    def report(self, finding: Finding, site: Site, logged: bool = True) -> bool:
+        """Returns whether the finding stands, and is not one that the user ignores."""
+        ignored = self.settings.ignores(finding.kind, site)
+        with self._lock:
+            entry = self.ledger.add(finding, ignored)
+            if entry.count == 1:
+                with contained:
+                    if self._file is not None:
+                        self._file.append(entry)
+                with contained:
+                    if logged and not ignored:
+                        log.finding(finding)
+        return not ignored
+
+    def refine(self, early: Finding, full: Finding) -> None:
+        with self._lock:
+            if self.ledger.refine(early, full):
+                self.save()
+
+
+@lru_cache(maxsize=16)  # Repeats of a finding share these, which are as long as the group.
+def _rank_lists(
+    ranks: tuple[int | None, ...], global_ranks: tuple[int, ...]
+) -> tuple[tuple[int | None, ...], tuple[int | None, ...]]:
+    return ranks, tuple(None if rank is None else global_ranks[rank] for rank in ranks)
+
+
+reporter = Reporter()
+os.register_at_fork(after_in_child=reporter.start_over)

@@ -1,0 +1,42 @@
+"""The line that a job prints at exit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+from rankguard._reporting import log
+from rankguard._reporting.ledger import Ledger
+from rankguard._text import plural
+
+
+def with_reasons(counts: Mapping[str, int], wording: str) -> str:
+    """As in `3 not verified (2 graph capture; 1 tags did not arrive)`."""
+    reasons = "; ".join(f"{n:,} {reason}" for reason, n in Counter(counts).most_common())
+    return f"{sum(counts.values()):,} {wording}" + (f" ({reasons})" if reasons else "")
+
+
+def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
+    """Rank 0 always speaks. Another rank does so only to count repeats that it did not log."""
+    stats = ledger.stats()
+    entries = [entry for entry in ledger.entries.values() if not entry.ignored]
+    if rank != 0 and all(entry.count == 1 for entry in entries):
+        return
+    found: Counter[str] = Counter()
+    for entry in entries:
+        found[entry.first.kind] += entry.count
+    parts = [
+        f"{plural(stats.verified, 'call')} verified,"
+        f" {with_reasons(stats.unverified, 'not verified')} on rank {rank}"
+    ]
+    if found:
+        parts.append("found " + ", ".join(f"{kind} x {n:,}" for kind, n in found.items()))
+    if stats.ignored:
+        parts.append(f"{plural(stats.ignored, 'finding')} ignored")
+    if chaos != "off":
+        parts.append(f"chaos: {stats.permuted:,} permuted")
+        parts[-1] += f", {with_reasons(stats.left_alone, 'left alone')}"
+        if not stats.permuted:
+            parts.append("warning: nothing was permuted, so this run tested nothing")
+    log.notice("summary", "; ".join(parts), rank=rank, findings=found, **dataclasses.asdict(stats))

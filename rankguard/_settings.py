@@ -1,0 +1,168 @@
+"""The settings, parsed in one place from the environment and from keywords."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rankguard._finding import KINDS
+from rankguard._site import Site
+
+ACTIONS = ("log", "raise", "repair")
+FAMILIES = ("gather", "scatter", "all_to_all", "reduce_scatter")
+LOG_FORMATS = ("text", "json")
+CHAOS_MODES = ("off", "fuzz", "drill")
+MAX_BATCH = 100_000
+# `rankguard chaos` names a folder here for the values given to `observe`.
+OBSERVE_VARIABLE = "RANKGUARD_OBSERVE"
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+class SettingsError(ValueError):
+    """A setting has a value that it cannot take."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    action: str = "log"
+    ops: tuple[str, ...] = FAMILIES
+    ignore: tuple[str, ...] = ()
+    log_format: str = "text"
+    report: str | None = None
+    batch: int = 1
+    chaos: str = "off"
+    chaos_seed: int | None = None
+    chaos_sites: tuple[str, ...] = ()
+    accelerator_path: bool = False
+
+    @property
+    def wire(self) -> tuple[object, ...]:
+        """The settings that decide which tags travel, and so must be equal on all ranks."""
+        return tuple(getattr(self, name) for name in WIRE_SETTINGS)
+
+    @property
+    def chaos_plan(self) -> tuple[object, ...]:
+        return self.chaos, self.chaos_seed, self.chaos_sites
+
+    def ignores(self, kind: str, site: Site) -> bool:
+        rules = (rule.partition(":") for rule in self.ignore)
+        return any(name == kind and (not glob or site.matches(glob)) for name, _, glob in rules)
+
+
+WIRE_SETTINGS = ("ops", "batch", "accelerator_path")
+
+
+def variable_for(name: str) -> str:
+    return f"RANKGUARD_{name.upper()}"
+
+
+def load_settings(keywords: Mapping[str, object]) -> Settings:
+    """Read the environment, with `keywords` taking precedence."""
+    _parse("RANKGUARD", os.environ.get("RANKGUARD"), _boolean)
+    values = {}
+    for name, parser in _PARSERS.items():
+        source = variable_for(name)
+        if name in keywords:
+            value = _parse(f"{name} ({source})", keywords[name], parser)
+        else:
+            value = _parse(source, os.environ.get(source), parser)
+        if value is not None:
+            values[name] = value
+    settings = Settings(**values)
+    if settings.batch > 1 and settings.action == "repair":
+        raise SettingsError(
+            f"RANKGUARD_BATCH={settings.batch} excludes RANKGUARD_ACTION=repair, because the"
+            " verdict comes after the data is used: choose a batch of 1, or log or raise"
+        )
+    return settings
+
+
+def switched_off() -> bool:
+    return os.environ.get("RANKGUARD", "").strip().lower() in _FALSE
+
+
+def unknown_variable_warnings() -> list[str]:
+    known = [*map(variable_for, _PARSERS), OBSERVE_VARIABLE]
+    return [
+        f"{name} is not a setting and has no effect. Did you mean"
+        f" {difflib.get_close_matches(name.upper(), known, 1, cutoff=0)[0]}?"
+        for name in sorted(os.environ)
+        if name.startswith("RANKGUARD_") and name not in known
+    ]
+
+
+def _parse(source: str, value: object, parser: Callable[[Any], object]) -> Any:
+    if value is None or not str(value).strip():
+        return None
+    try:
+        return parser(value)
+    except ValueError as expected:
+        raise SettingsError(f"{source} is {value!r}, but takes {expected}") from None
+
+
+def _choice(value: object, choices: tuple[str, ...], wording: str = "one of") -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ValueError(f"{wording}: {', '.join(choices)}")
+    return word
+
+
+def _boolean(value: object) -> bool:
+    return _choice(value, _TRUE + _FALSE) in _TRUE
+
+
+def _integer(value: object) -> int:
+    try:
+        return int(str(value))
+    except ValueError:
+        raise ValueError("an integer") from None
+
+
+def _items(value: object) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = str(value).split(",")
+    return tuple(filter(None, (str(item).strip() for item in value)))
+
+
+def _ops(value: object) -> tuple[str, ...]:
+    chosen = {_choice(item, FAMILIES, "any of") for item in _items(value) or [""]}
+    return tuple(family for family in FAMILIES if family in chosen)
+
+
+def _ignore(value: object) -> tuple[str, ...]:
+    wording = "KIND or KIND:SITE_GLOB, where KIND is one of"
+    rules = (item.partition(":") for item in _items(value))
+    return tuple(
+        _choice(kind, KINDS, wording) + colon + glob.strip() for kind, colon, glob in rules
+    )
+
+
+def _batch(value: object) -> int:
+    text = str(value).strip()
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_BATCH):
+        raise ValueError(f"an integer from 1 to {MAX_BATCH}")
+    return int(text)
+
+
+def _chaos(value: object) -> str:
+    aliases = dict.fromkeys(_TRUE, "fuzz") | dict.fromkeys(_FALSE, "off")
+    return aliases.get(str(value).strip().lower()) or _choice(value, CHAOS_MODES)
+
+
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "action": lambda value: _choice(value, ACTIONS),
+    "ops": _ops,
+    "ignore": _ignore,
+    "log_format": lambda value: _choice(value, LOG_FORMATS),
+    "report": lambda value: os.path.abspath(os.path.expanduser(str(value).strip())),
+    "batch": _batch,
+    "chaos": _chaos,
+    "chaos_seed": _integer,
+    "chaos_sites": _items,
+    "accelerator_path": _boolean,
+}

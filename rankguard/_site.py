@@ -1,0 +1,46 @@
+"""Where a call came from, and the globs that pick such places."""
+
+from __future__ import annotations
+
+import glob
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One call stack. `where` is the program's line; `via` is a library's, if one made the call."""
+
+    where: str
+    via: str | None = None
+    stack: tuple[str, ...] = ()  # Innermost first, without torch's frames.
+    signature: int = 0  # The same on all hosts for the same stack, wherever it is installed.
+    owner: str | None = None  # The sharding library that made the call for itself.
+    in_checkpoint: bool = False
+    in_rooted_helper: bool = False
+    compiled: bool = False
+    differentiable: bool = False  # A backward pass that we cannot reach relies on the order.
+    returns_handle: bool = False  # The Work goes to Python code, not to a caller in C++.
+    waits_in_cpp: bool = False  # The caller is known to wait at once, where we cannot see it.
+
+    def matches(self, pattern: str) -> bool:
+        return any(_matches(line, pattern) for line in (self.where, self.via) if line)
+
+
+UNKNOWN_SITE = Site("<unknown>")
+
+
+def glob_for(where: str) -> str:
+    """A glob that matches one site, and can stand in a comma-separated list."""
+    return glob.escape(where).replace(",", "?")
+
+
+def _matches(line: str, pattern: str) -> bool:
+    """Leading folders and the line number may be left out of the pattern."""
+    line, pattern = line.lower(), pattern.lower().removeprefix(f".{os.sep}")
+    return any(
+        fnmatchcase(line, before + pattern + after)
+        for before in ("", f"*{os.sep}")
+        for after in ("", ":*")
+    )

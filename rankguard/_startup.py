@@ -1,0 +1,31 @@
+"""Waits for `import torch`, without causing it."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+
+
+def when_torch_is_imported(callback: Callable[[], None]) -> None:
+    if "torch" in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _HandOverToWrapt(callback))
+
+
+class _HandOverToWrapt:
+    """Puts off importing wrapt. While .pth files run, its folder may not be on the path yet."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        import wrapt
+
+        sys.meta_path.remove(self)
+        wrapt.register_post_import_hook(lambda _: self._callback(), "torch")
+        return importlib.util.find_spec(name)

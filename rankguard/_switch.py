@@ -1,0 +1,210 @@
+"""Switching the guard on and off."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from rankguard._finding import Finding
+from rankguard._reporting import log
+from rankguard._reporting.faults import contained
+from rankguard._reporting.ledger import Stats
+from rankguard._reporting.reporter import reporter
+from rankguard._settings import (
+    WIRE_SETTINGS,
+    SettingsError,
+    load_settings,
+    switched_off,
+    unknown_variable_warnings,
+)
+from rankguard._startup import when_torch_is_imported
+
+if TYPE_CHECKING:
+    from rankguard._guard.lifecycle import Lifecycle
+    from rankguard._intercept.patches import Patches
+
+_lock = threading.RLock()
+_wanted = False
+_keywords: dict[str, Any] = {}
+_lifecycle: Lifecycle | None = None
+_patches: Patches | None = None
+_said: set[str] = set()
+_worker_exit_for: int | None = None
+
+
+def enable(
+    *,
+    action: str | None = None,
+    ops: str | Iterable[str] | None = None,
+    ignore: str | Iterable[str] | None = None,
+    log_format: str | None = None,
+    report: str | os.PathLike[str] | None = None,
+    batch: int | None = None,
+    chaos: str | bool | None = None,
+    chaos_seed: int | None = None,
+    chaos_sites: str | Iterable[str] | None = None,
+    accelerator_path: bool | None = None,
+) -> None:
+    """Switch the guard on, unless `RANKGUARD=0`. Once groups exist, all ranks call it together.
+
+    A keyword overrides its `RANKGUARD_*` variable until `disable()`. A bad value raises
+    `ValueError`, and changes nothing.
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    global _wanted
+    with _lock:
+        settings = load_settings(_keywords | given)
+        if switched_off():
+            return
+        _keywords.update(given)
+        _wanted = True
+        earlier = reporter.settings
+        reporter.configure(settings)
+        if _lifecycle is None and "torch" in sys.modules:
+            _install()
+        if _lifecycle is None or not _job_is_running():
+            return
+        _warn_of_unknown_variables()
+        _register_worker_exit()
+        # A rank whose own values stay the same must start afresh with those whose values change.
+        rewired = settings.wire != earlier.wire or not given.keys().isdisjoint(WIRE_SETTINGS)
+        if rewired or _lifecycle.needs_arming:
+            _lifecycle.arm()
+        elif settings.chaos_plan != earlier.chaos_plan:
+            _lifecycle.configure_chaos()
+
+
+def disable() -> None:
+    """Restore torch as it was. Once groups exist, all ranks call it together."""
+    global _wanted, _lifecycle, _patches
+    with _lock:
+        _wanted = False
+        _keywords.clear()
+        if _lifecycle is not None and _patches is not None:
+            _lifecycle.leave()
+            _patches.undo()
+        _lifecycle = _patches = None
+
+
+def is_enabled() -> bool:
+    """Whether the guard is on, or will be as soon as torch is imported."""
+    return _wanted
+
+
+def flush() -> None:
+    """Finish the checks of all calls that have completed. When batching, all ranks call it."""
+    if _lifecycle is not None:
+        _lifecycle.flush()
+
+
+def findings() -> list[Finding]:
+    """This process's findings, oldest first: the first 500 and the latest 500."""
+    if _lifecycle is not None:
+        _lifecycle.poll()
+    return reporter.ledger.findings()
+
+
+def stats() -> Stats:
+    """This process's counts so far."""
+    if _lifecycle is not None:
+        _lifecycle.poll()
+    return reporter.ledger.stats()
+
+
+def start_on_import() -> None:
+    global _wanted
+    _wanted = not switched_off()
+    atexit.register(_at_exit)
+    os.register_at_fork(after_in_child=_after_fork)
+    when_torch_is_imported(_on_torch)
+
+
+def _on_torch() -> None:
+    with _lock:
+        if not _wanted or _lifecycle is not None:
+            return
+        running = _job_is_running()
+        # A bad value is raised when a job starts, so that it cannot break any other process.
+        with contextlib.suppress(*(() if running else (SettingsError,))):
+            reporter.configure(load_settings(_keywords))
+        _install()
+        if running and _lifecycle is not None:
+            # Ranks may import us at different calls, so only `enable()` can arm a running job.
+            _warn_of_unknown_variables()
+            _register_worker_exit()
+            _lifecycle.join_unannounced()
+
+
+def _install() -> None:
+    global _wanted, _lifecycle, _patches
+    import torch
+
+    if not torch.distributed.is_available():
+        _wanted = False
+        return
+    try:
+        from rankguard._guard.calls import CallGuard
+        from rankguard._guard.lifecycle import Lifecycle
+        from rankguard._intercept.install import install_hooks
+
+        calls = CallGuard()
+        lifecycle = Lifecycle(calls, _before_job)
+        _lifecycle, _patches = lifecycle, install_hooks(calls, lifecycle)
+    except Exception as error:
+        _wanted = False
+        log.warning(
+            "guard_inactive",
+            f"guard_inactive: the guard stays off, because it cannot hook torch {torch.__version__}"
+            f" ({type(error).__name__}: {error})",
+        )
+
+
+def _before_job() -> bool:
+    """The environment is read again here: a forked worker sets its own after our import."""
+    if switched_off():
+        disable()
+        return False
+    reporter.configure(load_settings(_keywords))
+    _warn_of_unknown_variables()
+    _register_worker_exit()
+    return True
+
+
+def _job_is_running() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()
+
+
+def _warn_of_unknown_variables() -> None:
+    for message in unknown_variable_warnings():
+        if message not in _said:
+            _said.add(message)
+            log.warning("unknown_setting", message)
+
+
+def _register_worker_exit() -> None:
+    # A forked worker skips `atexit`.
+    global _worker_exit_for
+    if multiprocessing.parent_process() is not None and _worker_exit_for != os.getpid():
+        _worker_exit_for = os.getpid()
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+
+
+def _at_exit() -> None:
+    with contained:
+        if _lifecycle is not None:
+            _lifecycle.process_exiting()
+        reporter.summarise()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _lifecycle is not None:
+        _lifecycle.forked()

@@ -1,0 +1,1 @@
+"""Tags: their layout, their digests, agreement to send them, and their exchange."""

@@ -1,0 +1,56 @@
+"""Small formatters shared by messages and reports."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a label or path cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def short_site(site: str) -> str:
+    with contextlib.suppress(OSError):  # The working directory may be gone.
+        return site.removeprefix(os.getcwd() + os.sep)
+    return site
+
+
+def byte_size(count: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def first_few(
+    items: Sequence[T], describe: Callable[[T], str] = str, separator: str = "; ", limit: int = 4
+) -> str:
+    """Describe the first items and count the rest, so that a message stays short at any scale."""
+    parts = [describe(item) for item in items[:limit]]
+    if len(items) > limit:
+        parts.append(f"and {len(items) - limit:,} more")
+    return separator.join(parts)
+
+
+def short_list(items: Sequence[object]) -> str:
+    return f"[{first_few(items, separator=', ', limit=16)}]"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Write 0, 1, 2, 9 as `0-2,9`."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
