@@ -1,0 +1,54 @@
+"""The `rankguard` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from rankguard._cli import chaos, doctor, report, run
+from rankguard._cli.common import Parser, UsageError
+from rankguard._reporting.merge import NO_VERDICT
+from rankguard._reporting.reader import ReportError
+from rankguard._settings import SettingsError
+from rankguard._text import printable
+from rankguard._version import VERSION
+
+_DESCRIPTION = "Check that slot i of a torch.distributed collective holds rank i's data."
+_EPILOG = """\
+examples:
+  rankguard run -- torchrun --nproc-per-node 8 train.py
+  rankguard report reports/
+  rankguard chaos -- torchrun --nproc-per-node 2 evaluate.py
+  rankguard doctor
+
+exit status:
+  0  clean
+  1  an error finding, an order-dependent site, or a failed doctor
+  2  no verdict: bad usage, nothing checked, or an unusable baseline
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="rankguard", description=_DESCRIPTION, epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"rankguard {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (run, report, chaos, doctor):
+        command.add_parser(commands)
+    try:
+        arguments = parser.parse_args(argv)
+        return int(arguments.handler(arguments))
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return NO_VERDICT
+    except (UsageError, ReportError, SettingsError) as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fail(message: str) -> int:
+    print(f"rankguard: error: {printable(message)}", file=sys.stderr)
+    return NO_VERDICT

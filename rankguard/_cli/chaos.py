@@ -1,0 +1,124 @@
+"""`rankguard chaos`: find the gathers whose order a command's results depend on."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rankguard._chaos.search import GUILTY, NoVerdict, Search, SiteVerdict
+from rankguard._chaos.selection import random_seed
+from rankguard._cli.common import UsageError, add_command_argument, command_of, positive_number
+from rankguard._reporting.merge import CLEAN, FOUND
+from rankguard._reporting.render import GREEN, RED, Line, write_lines
+from rankguard._settings import load_settings
+from rankguard._text import plural, short_site
+
+_ADVICE = {
+    "order_dependent": (
+        "This is legitimate on a sound backend, where order is a contract. If it is intended, say"
+        " so with `with rankguard.order_matters():`. To be safe on any backend, use"
+        " `rankguard.gather_with_rank`."
+    ),
+    "crashed": "The program noticed the misorder, or tripped over it. The replay shows which.",
+    "hung": "The order of this gather decides what the ranks do next.",
+    "independent": (
+        "Either your check is blind to order here, or the result is a plain sum, mean or max, for"
+        " which `all_reduce` is cheaper."
+    ),
+}
+_EPILOG = """\
+CMD runs several times, with deliberately wrong results: do not point it at anything precious.
+The search compares exit status and the values given to rankguard.observe, or stdout if none are.
+
+examples:
+  rankguard chaos -- torchrun --nproc-per-node 2 evaluate.py
+  rankguard chaos --json verdicts.json --seed 7 --sites 'metrics.py' -- python train.py --steps 3
+"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "chaos",
+        help="find the gathers whose order a command's results depend on",
+        description="Permute CMD's gathers on purpose, and narrow down to the ones that matter.",
+        usage="rankguard chaos [options] -- CMD",
+        epilog=_EPILOG,
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the verdicts to FILE")
+    parser.add_argument("--seed", metavar="N", help="the seed of the permutation (default: random)")
+    parser.add_argument("--sites", metavar="GLOBS", help="the sites to try; !GLOB excludes")
+    parser.add_argument(
+        "--timeout",
+        type=positive_number,
+        metavar="SECONDS",
+        help="when a run counts as hung (default: 4 times the baseline, and at least 20)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=positive_number,
+        metavar="X",
+        help="the relative difference that floats may have (default: by dtype)",
+    )
+    add_command_argument(parser)
+    parser.set_defaults(handler=handle)
+
+
+def handle(arguments: argparse.Namespace) -> int:
+    command = command_of(arguments)
+    given = {"chaos_seed": arguments.seed, "chaos_sites": arguments.sites}
+    settings = load_settings({name: value for name, value in given.items() if value is not None})
+    seed = random_seed() if settings.chaos_seed is None else settings.chaos_seed
+    search = Search(
+        command, seed, settings.chaos_sites, arguments.timeout, arguments.tolerance, _show_progress
+    )
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Unwind, so that the run's workers are ended.
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+    # Opened first, so that a bad path does not cost a whole search.
+    with open(arguments.json, "w") if arguments.json else contextlib.nullcontext() as file:
+        verdicts, problem = _search(search)
+        if file:
+            sites = list(map(dataclasses.asdict, verdicts))
+            json.dump({"seed": seed, "sites": sites, "no_verdict": problem}, file, indent=2)
+    write_lines(_lines(verdicts, conclude=not problem), sys.stdout)
+    if problem:
+        raise UsageError(f"no verdict: {problem}")
+    return FOUND if any(site.verdict in GUILTY for site in verdicts) else CLEAN
+
+
+def _search(search: Search) -> tuple[list[SiteVerdict], str | None]:
+    try:
+        verdicts = search.run()
+    except NoVerdict as error:
+        write_lines(iter(error.output.splitlines()[-20:]), sys.stderr)
+        return [], str(error)
+    if any(site.verdict in (*GUILTY, "independent") for site in verdicts):
+        return verdicts, None
+    why = "every gather was left alone" if verdicts else "no gather ran under the guard"
+    return verdicts, f"nothing was permuted, because {why}"
+
+
+def _show_progress(text: str) -> None:
+    write_lines(iter([text]), sys.stderr)
+
+
+def _lines(verdicts: list[SiteVerdict], conclude: bool) -> Iterator[Line]:
+    for site in sorted(verdicts, key=lambda site: site.verdict not in GUILTY):
+        yield RED if site.verdict in GUILTY else "", f"{site.verdict}: {short_site(site.site)}"
+        if site.source:
+            yield f"    {site.source}"
+        yield from (f"  via {short_site(via)}" for via in site.via[:3])
+        reason = site.reason[:1].upper() + site.reason[1:]
+        yield f"  {reason}. {_ADVICE.get(site.verdict, '')}".rstrip()
+        yield f"  replay: {site.replay}"
+        yield ""
+    if conclude:
+        guilty = sum(site.verdict in GUILTY for site in verdicts)
+        text = f"rankguard: order matters at {guilty} of {plural(len(verdicts), 'site')}"
+        yield RED if guilty else GREEN, text

@@ -1,0 +1,89 @@
+"""`rankguard doctor`: test this installation's backends."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+from typing import Any
+
+from rankguard._cli.common import UsageError
+from rankguard._doctor import DEFAULT_MAX_BYTES
+from rankguard._doctor.launch import examine
+from rankguard._reporting.merge import CLEAN, FOUND, NO_VERDICT
+from rankguard._switch import disable
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_EPILOG = """\
+Alone, it starts local processes on loopback. Under torchrun or srun it joins that job, and rank 0
+prints the report.
+
+examples:
+  rankguard doctor
+  rankguard doctor --max-bytes 1GiB --json
+  torchrun --nnodes 2 --nproc-per-node 8 --rdzv-endpoint HOST:29500 -m rankguard doctor
+  srun --nodes 2 --ntasks-per-node 8 rankguard doctor
+"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="test this installation's backends",
+        description="Send known data through each collective, at many sizes, and check every byte.",
+        epilog=_EPILOG,
+    )
+    parser.add_argument(
+        "--max-bytes",
+        type=_byte_count,
+        default=DEFAULT_MAX_BYTES,
+        metavar="N",
+        help="the largest gather, over all ranks, as 4096, 512KiB or 1GiB (default: 64MiB)",
+    )
+    parser.add_argument(
+        "--processes",
+        type=int,
+        metavar="N",
+        help="how many to start when alone (default: one for each of several GPUs, else 4)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, for machines")
+    parser.set_defaults(handler=handle)
+
+
+def handle(arguments: argparse.Namespace) -> int:
+    if arguments.processes is not None and arguments.processes < 2:
+        raise UsageError("--processes takes 2 or more")
+    disable()  # The doctor's verdict must not rest on the guard.
+    try:
+        with _stdout_to_stderr():
+            rank, report = examine(arguments.max_bytes, arguments.processes)
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        print(f"rankguard: error: the doctor could not finish: {reason}", file=sys.stderr)
+        return FOUND
+    if rank == 0:
+        print(json.dumps(report.as_dict(), indent=2) if arguments.json else report, flush=True)
+    return CLEAN if report.ok else FOUND if report.failed else NO_VERDICT
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Any:
+    """Gloo and NCCL write to stdout, which must hold only the report."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+) *([kmg]?)(?:i?b)?", text.strip().lower())
+    if not match or not int(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 512KiB or 1GiB")
+    return int(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,103 @@
+"""`rankguard run`: run a command guarded, then print the merged report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rankguard._cli.common import add_command_argument, add_strict_option, command_of
+from rankguard._reporting.merge import merge
+from rankguard._reporting.reader import read_report, report_paths
+from rankguard._reporting.render import report_lines, write_lines
+from rankguard._settings import FAMILIES, load_settings, variable_for
+
+_OPTIONS = {
+    "action": ("ACTION", "on an error: log (the default), raise or repair"),
+    "ops": ("LIST", f"the families to tag, of {', '.join(FAMILIES)} (default: all)"),
+    "ignore": ("LIST", "findings to count but not report, each KIND or KIND:SITE_GLOB"),
+    "log_format": ("FORMAT", "text (the default) or json"),
+    "report": ("DIR", "keep the report files in this folder"),
+    "batch": ("N", "send tags once in N calls (default: 1)"),
+    "chaos": ("MODE", "off (the default), fuzz or drill"),
+    "chaos_seed": ("N", "the seed for chaos (default: random)"),
+    "chaos_sites": ("GLOBS", "the sites for chaos; !GLOB excludes"),
+}
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_EPILOG = """\
+Each option sets the RANKGUARD_* variable of the same name. The report goes to stderr. If CMD
+fails, its exit status is passed on. If nothing was checked, the status is 2.
+
+examples:
+  rankguard run -- torchrun --nproc-per-node 8 train.py
+  rankguard run --action raise --report reports -- python train.py --epochs 1
+  rankguard run --strict --ignore 'group_order:*/legacy/*' -- pytest tests/distributed
+"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a command guarded, then print the merged report",
+        description="Run CMD with every Python process in it guarded, then print the report.",
+        usage="rankguard run [options] -- CMD",
+        epilog=_EPILOG,
+    )
+    for name, (metavar, text) in _OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    add_strict_option(parser)
+    add_command_argument(parser)
+    parser.set_defaults(handler=handle)
+
+
+def handle(arguments: argparse.Namespace) -> int:
+    command = command_of(arguments)
+    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    settings = load_settings(given)
+    with tempfile.TemporaryDirectory(prefix="rankguard-") as scratch:
+        folder = settings.report or scratch
+        os.makedirs(folder, exist_ok=True)
+        earlier = set(report_paths(folder))  # Another run's files say nothing about this one.
+        variables = {variable_for(name): value for name, value in given.items()}
+        status = _run(command, variables | {"RANKGUARD": "1", "RANKGUARD_REPORT": folder})
+        report = merge(read_report(path) for path in report_paths(folder) if path not in earlier)
+    write_lines(report_lines(report), sys.stderr)
+    if not report.processes:
+        print(
+            "No process started torch.distributed under the guard. If CMD does use it, install"
+            " rankguard for the Python that CMD runs.",
+            file=sys.stderr,
+        )
+    return status or report.exit_status(arguments.strict)
+
+
+def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    process = subprocess.Popen(command, env={**os.environ, **variables})
+
+    def forward(number: int, frame: object) -> None:
+        # A terminal has already sent Ctrl-C to the whole foreground group.
+        if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+            process.send_signal(number)
+
+    earlier = {
+        number: signal.signal(number, forward)
+        for number in map(signal.Signals.__getitem__, _SIGNALS)
+    }
+    try:
+        status = process.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    return 128 - status if status < 0 else status
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

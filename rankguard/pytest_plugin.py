@@ -1,0 +1,135 @@
+"""`pytest -p rankguard.pytest_plugin`: fail a test whose processes had an error finding."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from rankguard._finding import KINDS
+from rankguard._reporting.merge import MergedFinding, merge
+from rankguard._reporting.reader import ProcessReport, read_report, report_paths
+from rankguard._reporting.render import finding_lines, write_lines
+from rankguard._reporting.reporter import reporter
+from rankguard._settings import SettingsError, load_settings, switched_off
+from rankguard._text import plural
+
+_MARKER = "rankguard_expect"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{_MARKER}(*kinds): the test must cause these rankguard findings, which do not fail it",
+    )
+    if switched_off():
+        return
+    try:
+        kept_in = load_settings({}).report
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None
+    if kept_in:
+        os.makedirs(kept_in, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="rankguard-pytest-", dir=kept_in)
+    if not kept_in:
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    environment = pytest.MonkeyPatch()
+    environment.setenv("RANKGUARD", "1")
+    environment.setenv("RANKGUARD_REPORT", folder)
+    config.add_cleanup(environment.undo)
+    config.pluginmanager.register(_Plugin(folder))
+
+
+class _Plugin:
+    """All tests share one folder, since a fixture's workers may outlive a test."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._read: dict[str, tuple[tuple[int, ...], ProcessReport]] = {}
+        self._kinds_in_test: set[str] = set()
+        self._totals: Counter[str] = Counter()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "setup":
+            self._kinds_in_test = set()
+        news = merge(self._what_is_new())
+        expected = {kind for mark in item.iter_markers(_MARKER) for kind in mark.args}
+        self._kinds_in_test.update(finding.first["kind"] for finding in news.findings)
+        errors = [f for f in news.findings if f.is_error and f.first["kind"] not in expected]
+        complaints = [_describe(finding) for finding in errors]
+        if report.when == "call" and report.passed:
+            complaints += _unmet(expected, self._kinds_in_test)
+        if complaints and report.failed:
+            report.sections.append(("rankguard", "\n".join(complaints)))
+        elif complaints:
+            report.outcome, report.longrepr = "failed", "\n".join(complaints)
+            vars(report).pop("wasxfail", None)
+        # On the report, so that the counts reach the controller under xdist.
+        vars(report)["rankguard"] = {
+            "verified": news.verified,
+            "unverified": news.unverified.total(),
+            "errors": len(errors),
+            "warnings": sum(not finding.is_error for finding in news.findings),
+        }
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._totals.update(getattr(report, "rankguard", {}))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        totals = self._totals
+        line = (
+            f"rankguard: {plural(totals['verified'], 'call')} verified,"
+            f" {max(totals['unverified'], 0):,} not verified;"
+            f" {plural(totals['errors'], 'unexpected error')},"
+            f" {plural(totals['warnings'], 'warning')}"
+        )
+        terminalreporter.write_line(line + ("" if totals["verified"] else "; nothing was checked"))
+
+    def _what_is_new(self) -> Iterator[ProcessReport]:
+        reporter.save()  # For a job inside this very process.
+        for path in report_paths(self._folder):
+            status = os.stat(path)
+            stamp = status.st_ino, status.st_mtime_ns, status.st_size
+            old_stamp, old = self._read.get(path, ((), ProcessReport(path)))
+            if stamp != old_stamp:
+                self._read[path] = stamp, (new := read_report(path))
+                yield _since(old, new)
+
+
+def _since(old: ProcessReport, new: ProcessReport) -> ProcessReport:
+    def identity(record: dict[str, Any]) -> tuple[object, ...]:
+        return record["kind"], record["site"], record["severity"], record.get("injected")
+
+    counts = {identity(record): record["count"] for record in old.findings}
+    findings = [{**r, "count": r["count"] - counts.get(identity(r), 0)} for r in new.findings]
+    undone = [
+        {**r, "verified": -r["verified"], "unverified": {k: -n for k, n in r["unverified"].items()}}
+        for r in old.counters
+    ]
+    fresh = [record for record in findings if record["count"] > 0]
+    return ProcessReport(new.path, new.header, fresh, new.counters + undone)
+
+
+def _describe(finding: MergedFinding) -> str:
+    text = io.StringIO()
+    write_lines(finding_lines(finding), text)
+    return f"rankguard {text.getvalue()}"
+
+
+def _unmet(expected: set[str], seen: set[str]) -> list[str]:
+    return [
+        f"rankguard: {_MARKER} names {kind!r}, "
+        + ("but there was no such finding" if kind in KINDS else f"not one of: {', '.join(KINDS)}")
+        for kind in sorted(expected - seen, key=str)
+    ]
