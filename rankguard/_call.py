@@ -57,6 +57,9 @@ class Op(NamedTuple):
     output_name: str = "output"
 
 
+BARRIER = Op("barrier", ALL_GATHER)
+
+
 @dataclass(frozen=True)
 class Group:
     name: str

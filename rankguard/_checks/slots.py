@@ -9,7 +9,7 @@ from rankguard._call import SCATTER
 from rankguard._checks.aliasing import aliased_output
 from rankguard._checks.evidence import Evidence
 from rankguard._finding import Problem
-from rankguard._tags.layout import EVERYONE, STRIDED, Tags, read_form, read_window
+from rankguard._tags.layout import EVERYONE, STRIDED, Letter, Tags, read_form, read_window
 from rankguard._text import byte_size, first_few
 
 # A chunk, as its sender and the rank that it was meant for.
@@ -27,12 +27,12 @@ def check_slots(evidence: Evidence, tags: Tags, held: Sequence[int]) -> Problem 
     return _explain(evidence, origins, tags.flags)
 
 
-def check_own_slot(evidence: Evidence, sent: Sequence[int], held: Sequence[int]) -> Problem | None:
+def check_own_slot(evidence: Evidence, letter: Letter, held: Sequence[int]) -> Problem | None:
     """The part of the check that needs no tag: whether this rank's data is in this rank's slot."""
     rank = evidence.group.rank
-    if rank not in evidence.senders:
+    if rank not in evidence.senders or letter.digests is None:
         return None
-    slot = evidence.senders.index(rank)
+    slot, sent = evidence.senders.index(rank), letter.digests.get()
     mine = dict(enumerate(sent)) if evidence.route.pattern.dealt else {rank: sent[0]}
     if held[slot] == mine[rank]:
         return None
@@ -41,9 +41,10 @@ def check_own_slot(evidence: Evidence, sent: Sequence[int], held: Sequence[int])
     # Only our own chunks are known yet, so the other slots are given the benefit of the doubt.
     origins = {digest: (rank, receiver) for receiver, digest in mine.items()}
     found = {at: origins[digest] for at, digest in enumerate(held) if digest in origins}
-    if found:
+    flags = [letter.flags[rank * evidence.route.pattern.dealt]] * len(held)
+    if found and not _strides_to_blame(evidence, [slot], flags):
         return _misordered(evidence, [found.get(at) for at in range(len(held))], list(found))
-    return _corrupted(evidence, [None] * len(held), [slot], ())
+    return _corrupted(evidence, [None] * len(held), [slot], flags)
 
 
 def recover(
@@ -115,7 +116,7 @@ def _corrupted(
 def _strides_to_blame(evidence: Evidence, wrong: list[int], flags: Sequence[int]) -> str | None:
     op, group = evidence.op, evidence.group
     for slot in wrong:
-        if flags and flags[slot] & STRIDED:
+        if flags[slot] & STRIDED:
             index = f"[{group.rank}]" * op.input_name.endswith("list")
             name = f"`{op.input_name}{index}` on {group.describe(evidence.senders[slot])}"
             fix = "Send it as `.contiguous()`."

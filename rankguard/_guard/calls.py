@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call
+from rankguard._call import BARRIER, Call
 from rankguard._guard.flights import Flight, Flights
 from rankguard._guard.job import Job
 from rankguard._guard.landing import land
@@ -138,7 +138,7 @@ def _is_implied(earlier: Flight, flight: Flight) -> bool:
         return False
     if earlier.stream is not None:  # A communicator runs its calls in order.
         return earlier.call is not None or flight.call is not None
-    is_barrier = flight.call is not None and flight.call.op.name == "barrier"
+    is_barrier = flight.call is not None and flight.call.op is BARRIER
     return is_barrier and raw_is_completed(earlier.work)
 
 

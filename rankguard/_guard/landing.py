@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call, MemoryGone, require_memory
+from rankguard._call import SCATTER, Call, MemoryGone, require_memory
 from rankguard._guard.check import measure_outputs
 from rankguard._guard.flights import Flight
 from rankguard._guard.job import Job
@@ -51,11 +51,12 @@ def _judge(flight: Flight, call: Call) -> None:
     # Under `log`, an accelerator's host must not wait for its device.
     shared = lane.channel is not None and lane.channel.shares_communicator
     block = not shared or reporter.settings.action != "log"
-    if hears_from_senders(call):
+    if hears_from_senders(call) and (lane.connected or call.route.pattern is not SCATTER):
         if outbox is not None:
             outbox.follow(flight.exchanges, block, check)
         if lane.kind == "gloo" and not call.route.pattern.rooted:
             lane.note_all_arrived()  # On NCCL, a wait says nothing about the other hosts.
+            lane.connected |= bool(flight.exchanges)
     if outbox is not None:
         if check is not None:
             outbox.judge(check, call.outputs, block)

@@ -30,6 +30,9 @@ class Lane:
         self.refusal: str | None = None
         self.reason = reasons.INACTIVE  # What its calls are counted as when it has a refusal.
         self.outvoted = self.has_failed = False
+        # Until a lazy gloo has met every rank, a root may be stuck connecting to a late one. A
+        # receiver that waited for the root's tag would then wait for that rank too.
+        self.connected = True
         # Held from a payload's launch to its tag's, so that threads cannot reorder the two.
         self.launching = threading.RLock()
         self.channel: Channel | None = None
@@ -43,6 +46,7 @@ class Lane:
         self._opening_blocks = self._creation_is_barrier and not settings.accelerator_path
         self._connect: Callable[[], None] | None = None
         if is_gloo and not settings.accelerator_path:
+            self.connected = self._creation_is_barrier
             self.channel = host = HostChannel(group.rank, group.size, settings.batch)
             self._connect = lambda: host.connect(
                 private_gloo(backend, roster.store_for(name), group.rank, group.size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call, tensors_of
+from rankguard._call import BARRIER, Call, tensors_of
 from rankguard._chaos import selection
 from rankguard._guard.check import Check, note_arguments, open_check
 from rankguard._guard.flights import Flight, Flights
@@ -54,7 +54,7 @@ def reason_nothing_runs(call: Call, lane: Lane) -> str | None:
 
 def hears_from_senders(call: Call) -> bool:
     """Whether completion proves that the senders have arrived. An empty call may skip the wire."""
-    return not call.outputs or any(tensor.numel() for tensor in tensors_of(call.outputs))
+    return call.op is BARRIER or any(tensor.numel() for tensor in tensors_of(call.outputs))
 
 
 def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights: Flights) -> None:

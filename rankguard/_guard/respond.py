@@ -33,11 +33,9 @@ class Responder:
                 del error  # A cycle through the traceback would keep the payload alive.
 
     def judge_own_slot(self, check: Check) -> None:
-        sent = check.letter.digests
-        if sent is not None and check.held is not None:
-            problem = check_own_slot(check.evidence, sent.get(), check.held.get())
-            if problem:
-                self._respond(check, problem, provisional=True)
+        assert check.held is not None
+        if problem := check_own_slot(check.evidence, check.letter, check.held.get()):
+            self._respond(check, problem, provisional=True)
 
     def conclude(self, check: Check, outputs: Parts) -> None:
         """`outputs` are given only while the program has not yet seen them."""

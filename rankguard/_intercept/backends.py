@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from datetime import timedelta
 from typing import Any
@@ -78,12 +79,17 @@ def gloo_connects_lazily() -> bool:
 
 
 def private_gloo(beside: Any, store: Any, rank: int, size: int) -> Any:
-    """A gloo backend with workers of its own, on the network devices of the backend `beside`."""
+    """A gloo backend with workers of its own, for the same ranks as the backend `beside`."""
+    if gloo_connects_lazily():
+        # While it waits for a late rank to connect, it blocks its store client and its event loop.
+        with contextlib.suppress(RuntimeError):
+            store = store.clone()
+        return _c10d.ProcessGroupGloo(store, rank, size, beside.options._timeout)
     options = _c10d.ProcessGroupGloo._Options()
-    # Sharing also spares an event-loop thread, which costs more than the tag on a busy host.
+    # Sharing the device spares an event-loop thread, which on a busy host costs more than a tag.
     options._devices = beside.options._devices
     options._threads = beside.options._threads
-    options._timeout = beside.options._timeout if gloo_connects_lazily() else _CONNECT_TIMEOUT
+    options._timeout = _CONNECT_TIMEOUT
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from rankguard import _reasons as reasons
-from rankguard._call import ALL_GATHER, Call, Op, Route
+from rankguard._call import ALL_GATHER, BARRIER, Call, Route
 from rankguard._context import unguarded
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.ops import OPS, WRITING_OPS, Row
@@ -25,7 +25,6 @@ _BENEATH_US = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META = _C.DispatchKey.Meta
 _CPU = torch.device("cpu")
 _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
-_BARRIER = Op("barrier", ALL_GATHER)
 
 
 def install_kernels(patches: Patches, listener: CallListener) -> None:
@@ -139,7 +138,7 @@ def _barrier_kernel(op: Any, listener: CallListener) -> Kernel:
         if unguarded.get() or keyset.has(_META):
             return launch.run()
         group, device = ProcessGroup.unbox(args[1]), _device_of(keyset, args[:1])
-        call = Call(_BARRIER, Route(ALL_GATHER), group, device, UNKNOWN_SITE, *read_flags(args))
+        call = Call(BARRIER, Route(ALL_GATHER), group, device, UNKNOWN_SITE, *read_flags(args))
         listener.barrier(call, launch)
         return launch.result
 

@@ -1,0 +1,19 @@
+import importlib
+import os
+import socket
+
+import torch
+from hypothesis import settings
+
+# Ranks are forked from this process. They inherit these imports, and must inherit no thread pool.
+torch.set_num_threads(1)
+for module in ("_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.tensor"):
+    importlib.import_module(f"torch.{module}")
+
+for name in [name for name in os.environ if name.startswith("RANKGUARD")]:
+    del os.environ[name]
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")

@@ -1,0 +1,191 @@
+"""Real jobs on loopback, each with a timeout."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+import warnings
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+import rankguard
+from tests import faults
+
+ROOT = Path(__file__).parent.parent
+LARGE = 4096  # The "large" fault misorders payloads of this many bytes or more.
+FAULTS = ("miswired", "large")
+ACCELERATOR_PATH = {"RANKGUARD_ACCELERATOR_PATH": "1"}
+LAZY = {"TORCH_GLOO_LAZY_INIT": "1"}
+REPAIR = {"RANKGUARD_ACTION": "repair"}
+RAISE = {"RANKGUARD_ACTION": "raise"}
+
+
+@dataclass
+class Rank:
+    value: object = None
+    findings: list = field(default_factory=list)
+    stats: rankguard.Stats = None
+    stdout: str = ""
+    stderr: str = ""
+
+    @property
+    def kinds(self):
+        return [finding.kind for finding in self.findings]
+
+
+def run_job(
+    program,
+    size=2,
+    *,
+    env=None,
+    fault=None,
+    wiring=faults.rotate_all_but_first,
+    unguarded=(),
+    init=True,
+    backend="gloo",
+    timeout=60,
+    dying=(),
+    internal_errors=False,
+):
+    """Runs `program(rank)` on forked ranks. With `init=False` it is `program(rank, start)`.
+
+    `env` may be a function of the rank. Ranks in `dying` may end without a result.
+    """
+
+    def main(rank, folder):
+        for stream, number in (("stdout", 1), ("stderr", 2)):
+            file = open(f"{folder}/{rank}.{stream}", "w", buffering=1)  # noqa: SIM115
+            os.dup2(file.fileno(), number)
+            setattr(sys, stream, file)
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR2)
+        warnings.simplefilter("ignore", FutureWarning)
+        os.environ.update((env(rank) if callable(env) else env) or {})
+        if rank in unguarded:
+            rankguard.disable()
+        starts = []
+
+        def start(**options):
+            starts.append(None)
+            if "store" not in options:
+                options["init_method"] = f"file://{folder}/store{len(starts)}"
+            options = {"timeout": timedelta(seconds=2 * timeout), "backend": backend, **options}
+            if fault == "miswired":
+                faults.register_miswired(wiring)
+                options["backend"] = "miswired"
+            dist.init_process_group(rank=rank, world_size=size, **options)
+            if fault == "large":
+                faults.misorder_large_payloads(LARGE, wiring)
+
+        try:
+            value = (start(), program(rank))[1] if init else program(rank, start)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        result = Rank(value, rankguard.findings(), rankguard.stats())
+        Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
+
+    with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("fork")
+        processes = [context.Process(target=main, args=(rank, folder)) for rank in range(size)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # xdist's thread holds no lock.
+            for process in processes:
+                process.start()
+        statuses = _await(processes, timeout, dying)
+        ranks = [_read_rank(folder, rank) for rank in range(size)]
+    logs = "".join(f"--- rank {n}\n{rank.stderr}" for n, rank in enumerate(ranks))
+    logs = re.sub(r'  File ".*/(_pytest|pluggy|xdist|execnet|multiprocessing)/.*\n', "", logs)
+    failed = {n: status for n, status in enumerate(statuses) if status != 0 and n not in dying}
+    assert not failed, f"exit statuses {failed} (None is a hang)\n{logs}"
+    assert internal_errors or "internal error" not in logs, logs
+    return ranks
+
+
+def _await(processes, timeout, dying):
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline and any(process.is_alive() for process in processes):
+        if any(process.exitcode and n not in dying for n, process in enumerate(processes)):
+            deadline = min(deadline, time.monotonic() + 2)
+        time.sleep(0.005)
+    statuses = [process.exitcode for process in processes]
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGUSR2)  # Its stacks go to its stderr.
+            process.join(0.2)
+            process.kill()
+        process.join()
+    return statuses
+
+
+def _read_rank(folder, rank):
+    path = Path(folder, f"{rank}.result")
+    result = pickle.loads(path.read_bytes()) if path.exists() else Rank()
+    result.stdout = Path(folder, f"{rank}.stdout").read_text()
+    result.stderr = Path(folder, f"{rank}.stderr").read_text()
+    return result
+
+
+def assert_clean(ranks, verified=None, unverified=None):
+    for rank in ranks:
+        assert rank.findings == []
+        if verified is not None:
+            assert (rank.stats.verified, rank.stats.unverified) == (verified, unverified or {})
+
+
+def run_command(*command, env=None, timeout=120, cwd=None):
+    """Runs a fresh program to its end."""
+    with start_command(*command, env=env, cwd=cwd) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    assert "internal error" not in stderr, stderr
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+@contextlib.contextmanager
+def start_command(*command, env=None, cwd=None):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    process = subprocess.Popen(
+        list(map(str, command)),
+        env=environment,
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.terminate()  # torchrun ends its workers on this.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def torchrun(size, *options):
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size
+    return (*launcher, *(options or ("--standalone",)), "--local-addr", "127.0.0.1")
+
+
+def write_program(folder, source, name="program.py"):
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source).lstrip())
+    return path

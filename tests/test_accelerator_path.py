@@ -1,0 +1,106 @@
+"""What NCCL needs of the accelerator path, as far as a CPU can show it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from rankguard._intercept import windows
+from tests import routes
+from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, run_job
+from tests.routes import empty_flat, payload
+
+
+class SlowDevice:
+    """Stands in for the events of a device that runs behind its host."""
+
+    def __init__(self):
+        self.caught_up, self.host_syncs = False, 0
+        torch.cpu.Event.query = lambda event: self.caught_up
+        torch.cpu.Event.synchronize = lambda event: self.synchronize()
+
+    def synchronize(self):
+        self.host_syncs += not self.caught_up
+
+
+def test_under_log_the_host_never_waits_and_judges_at_a_later_call():
+    def program(rank):
+        device = SlowDevice()
+        routes.flat(payload(rank))
+        routes.awaited(payload(rank))
+        early = len(rankguard.findings())
+        device.caught_up = True
+        routes.flat(torch.ones(1))
+        return early, device.host_syncs
+
+    for rank in run_job(program, 3, fault="large", env=ACCELERATOR_PATH):
+        assert rank.value == (0, 0)
+        assert [finding.sequence for finding in rank.findings] == [1, 2]
+
+
+def test_under_raise_the_host_waits_for_the_verdict():
+    def program(rank):
+        SlowDevice()
+        with pytest.raises(rankguard.RankOrderError):
+            routes.flat(payload(rank))
+
+    assert run_job(program, 3, fault="large", env=ACCELERATOR_PATH | RAISE)[0].stats.verified == 1
+
+
+def test_flush_waits_for_the_device():
+    def program(rank):
+        SlowDevice()
+        routes.flat(payload(rank))
+        rankguard.flush()
+        return rankguard.stats().verified
+
+    assert [rank.value for rank in run_job(program, env=ACCELERATOR_PATH)] == [1, 1]
+
+
+def test_an_input_that_an_earlier_call_still_writes_is_not_digested():
+    def program(rank):
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        mine = torch.zeros(4)
+        reducing = dist.all_reduce(mine, async_op=True)
+        if rank == 1:
+            dist.send(torch.zeros(1), 0)
+            reducing.wait()
+        gathering = dist.all_gather_into_tensor(empty_flat(mine), mine, async_op=True)
+        if rank == 0:
+            dist.send(torch.zeros(1), 1)
+            dist.recv(torch.zeros(1), 1)
+        gathering.wait()
+
+    early, late = run_job(program, env=ACCELERATOR_PATH | RAISE)
+    assert_clean([early], 0, {"an input was still being written": 1})
+    assert_clean([late], 0, {"a sender could not digest its input": 1})
+
+
+def test_waiting_for_a_later_call_completes_the_earlier_ones():
+    def program(rank):
+        outputs = [empty_flat(payload(rank)) for _ in range(2)]
+        works = [dist.all_gather_into_tensor(o, payload(rank), async_op=True) for o in outputs]
+        works[1].wait()
+        outputs[0].add_(1)
+        works[0].wait()
+
+    assert_clean(run_job(program, env=ACCELERATOR_PATH | RAISE), verified=2)
+
+
+def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
+    capturing = []
+    monkeypatch.setattr("rankguard._guard.launch.capturing_graph", lambda device: bool(capturing))
+
+    def program(rank):
+        # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.
+        windows._opening(lambda: None)()
+        routes.flat(payload(rank))
+        windows._closing(lambda: None)()
+        capturing.append(True)
+        routes.flat(payload(rank))
+        capturing.clear()
+        routes.flat(payload(rank))
+
+    reasons = {"inside a coalescing window": 1, "graph capture": 1}
+    assert_clean(run_job(program, env=ACCELERATOR_PATH), 1, reasons)

@@ -1,0 +1,274 @@
+"""Ranks agree before any tag is sent, whoever is late, unguarded or restarted."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from tests import routes
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    LAZY,
+    assert_clean,
+    run_command,
+    run_job,
+    torchrun,
+    write_program,
+)
+from tests.routes import payload, senders
+
+# A lazy gloo stands in for NCCL, on which making a group is no barrier.
+STARTS = [
+    pytest.param({}, id="eager"),
+    pytest.param(LAZY, id="lazy"),
+    pytest.param(LAZY | ACCELERATOR_PATH, id="lazy-accelerator"),
+]
+
+
+def every_kind_of_gather(rank):
+    gathers = routes.awaited, routes.to_root, routes.flat, routes.as_list, routes.objects
+    for gather in gathers:
+        slots = gather(payload(rank))
+        assert slots is None or senders(slots) == tuple(range(dist.get_world_size()))
+
+
+def assert_inactive(guarded_ranks):
+    for rank in guarded_ranks:
+        assert rank.kinds == ["guard_inactive"]
+        assert (rank.stats.verified, sum(rank.stats.unverified.values())) == (0, 6)
+    assert sum(rank.stderr.count("guard_inactive in") for rank in guarded_ranks) == 1
+
+
+@pytest.mark.parametrize("env", STARTS)
+@pytest.mark.parametrize("unguarded", [(0,), (2,), (1, 2)])
+def test_a_partly_guarded_job_is_right_and_warns_once(unguarded, env):
+    ranks = run_job(every_kind_of_gather, 3, unguarded=unguarded, env=env)
+    guarded = [rank for number, rank in enumerate(ranks) if number not in unguarded]
+    assert_inactive(guarded)
+    assert str(list(unguarded)) in guarded[0].findings[0].detail
+
+
+@pytest.mark.parametrize("env", STARTS)
+@pytest.mark.parametrize("odd_one", [{"RANKGUARD_BATCH": "4"}, {"RANKGUARD_OPS": "gather"}])
+def test_ranks_with_other_wire_settings_send_no_tags(odd_one, env):
+    assert_inactive(run_job(every_kind_of_gather, 3, env=lambda r: env | (odd_one if r else {})))
+
+
+def test_ranks_with_another_version_send_no_tags():
+    def program(rank, start):
+        if rank == 1:
+            sys.modules["rankguard._tags.roster"].VERSION = "99"
+        start()
+        every_kind_of_gather(rank)
+
+    assert_inactive(run_job(program, init=False))
+
+
+def test_ranks_may_differ_in_settings_that_stay_off_the_wire():
+    ranks = run_job(every_kind_of_gather, env=lambda r: {"RANKGUARD_ACTION": ("log", "raise")[r]})
+    assert_clean(ranks[:1], verified=6)
+
+
+@pytest.mark.parametrize("env", STARTS)
+def test_a_subgroup_of_guarded_ranks_is_checked(env):
+    def program(rank):
+        group = dist.new_group([0, 2])
+        return rank != 1 and senders(routes.as_list(payload(rank), group))
+
+    assert_clean(run_job(program, 3, unguarded=(1,), env=env)[::2], verified=1)
+
+
+@pytest.mark.parametrize("env", STARTS)
+@pytest.mark.parametrize("first", [routes.flat, routes.awaited, routes.to_root])
+def test_a_late_rank_does_not_switch_the_guard_off(first, env):
+    def program(rank, start):
+        time.sleep(0.4 * rank)
+        start()
+        first(payload(rank))
+        routes.awaited(payload(rank))
+
+    root, late = run_job(program, env=env, init=False)
+    assert_clean([root, late])
+    assert root.stats.unverified.keys() <= {"ranks had not yet agreed"}
+    assert root.stats.verified >= (1 if env and first is not routes.flat else 2)
+
+
+def test_on_a_lazy_gloo_a_scatter_waits_for_no_other_receiver():
+    def program(rank):
+        dist.barrier()
+        if rank == 2:
+            dist.recv(torch.zeros(1), 1)
+        dist.scatter(torch.zeros(1), list(torch.arange(3.0).split(1)) if rank == 0 else None)
+        if rank == 1:
+            dist.send(torch.zeros(1), 2)
+        rankguard.flush()
+
+    assert_clean(run_job(program, 3, env=LAZY, timeout=20), verified=1)
+
+
+@pytest.fixture
+def store_port():
+    """A store that outlives the jobs that use it, as torchrun's does."""
+    read, write = os.pipe()
+    if (server := os.fork()) == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        os.write(write, str(store.port).encode())
+        time.sleep(120)
+        os._exit(0)
+    yield int(os.read(read, 10)), server
+    os.kill(server, 9)
+    os.waitpid(server, 0)
+    os.close(read)
+    os.close(write)
+
+
+def start_on(port, start, attempt):
+    """Gloo's own keys would be stale too, so only they get a fresh prefix."""
+    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=20))
+
+    def create(store, rank, size, timeout):
+        return dist.ProcessGroupGloo(dist.PrefixStore(attempt, store), rank, size, timeout)
+
+    dist.Backend.register_backend(attempt, create, devices=["cpu"])
+    start(store=store, backend=attempt)
+
+
+@pytest.mark.parametrize("env", STARTS)
+def test_keys_of_an_earlier_job_in_the_store_are_not_trusted(store_port, env):
+    def attempt(name):
+        return lambda rank, start: (
+            start_on(store_port[0], start, name),
+            every_kind_of_gather(rank),
+        )
+
+    assert_clean(run_job(attempt("first"), init=False, env=env))
+    assert_inactive(run_job(attempt("second"), init=False, env=env, unguarded=(1,))[:1])
+    assert run_job(attempt("third"), init=False, env=env)[0].stats.verified >= 4
+
+
+def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_port):
+    def first(rank, start):
+        if rank == 0:
+            start_on(store_port[0], start, "first")
+        os._exit(0)
+
+    def second(rank, start):
+        time.sleep(0.3 * (rank == 0))
+        start_on(store_port[0], start, "second")
+        every_kind_of_gather(rank)
+
+    if "lazy_init" not in dist.ProcessGroupGloo.create_device.__doc__:
+        pytest.skip("this torch has no lazy gloo")
+    run_job(first, init=False, env=LAZY)
+    assert_clean(run_job(second, init=False, env=LAZY)[:1], verified=6)
+
+
+@pytest.mark.parametrize("env", STARTS)
+def test_destroy_then_init_on_one_store(store_port, env):
+    def program(rank, start):
+        for attempt in ("first", "second", "third"):
+            start_on(store_port[0], start, attempt)
+            routes.as_list(payload(rank), dist.new_group())
+            routes.flat(payload(rank))
+            dist.barrier()
+            dist.destroy_process_group()
+
+    assert_clean(run_job(program, init=False, env=env), verified=6)
+
+
+def test_a_store_that_has_gone_stops_no_running_group(store_port):
+    def program(rank, start):
+        start_on(store_port[0], start, "only")
+        dist.barrier()
+        if rank == 0:
+            os.kill(store_port[1], 9)
+        every_kind_of_gather(rank)
+
+    assert_clean(run_job(program, init=False)[:1], verified=6)
+
+
+@pytest.mark.parametrize("env", STARTS)
+def test_enable_on_all_ranks_arms_a_running_job(env):
+    def program(rank):
+        group = dist.new_group()
+        routes.flat(payload(rank))
+        time.sleep(0.2 * rank)
+        rankguard.enable()
+        routes.awaited(payload(rank))
+        routes.as_list(payload(rank), group)
+        rankguard.enable(batch=2)
+        routes.flat(payload(rank))
+        routes.flat(payload(rank))
+        rankguard.disable()
+        routes.flat(payload(rank))
+        rankguard.enable()
+        routes.flat(payload(rank))
+
+    assert_clean(run_job(program, unguarded=(0, 1), env=env), verified=5)
+
+
+def test_enable_with_different_batches_in_a_running_job_sends_no_tags(monkeypatch):
+    monkeypatch.setattr("rankguard._guard.lifecycle._ARMING_SECONDS", 0.1)
+
+    def program(rank):
+        rankguard.enable(batch=1 + rank)
+        every_kind_of_gather(rank)
+
+    assert_inactive(run_job(program))
+
+
+def test_one_rank_that_switches_off_alone_hangs_nobody():
+    def program(rank):
+        if rank == 1:
+            rankguard.disable()
+        dist.barrier()
+        routes.as_list(payload(rank), dist.new_group())
+        every_kind_of_gather(rank)
+
+    still_on = run_job(program, timeout=20)[0]
+    assert (still_on.kinds, still_on.stats.verified) == (["guard_inactive"], 0)
+
+
+def test_a_late_import_warns_until_enable_and_an_elastic_restart_is_guarded(tmp_path):
+    program = write_program(
+        tmp_path,
+        """
+        import os, sys, torch, torch.distributed as dist
+
+        def gather():
+            dist.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1) * dist.get_rank())
+
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        dist.Backend.register_backend(  # Gloo would read the first attempt's addresses.
+            "fresh",
+            lambda store, *rest: dist.ProcessGroupGloo(dist.PrefixStore(attempt, store), *rest),
+            devices=["cpu"],
+        )
+        if attempt == "0":
+            import rankguard
+        dist.init_process_group("fresh")
+        for step in range(2):
+            if step == dist.get_rank():
+                import rankguard
+            gather()
+        if attempt == "0":
+            assert rankguard.stats().verified == 2
+            dist.barrier()
+            os._exit(3)
+        rankguard.enable()
+        gather()
+        kinds = [finding.kind for finding in rankguard.findings()]
+        sys.stdout.write(f"verified {rankguard.stats().verified} {kinds}\\n")
+        dist.destroy_process_group()
+        """,
+    )
+    result = run_command(*torchrun(2, "--standalone", "--max-restarts", "1"), program)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("verified 1 ['guard_inactive']") == 2
+    assert "after init_process_group" in result.stderr
+    assert "AssertionError" not in result.stderr

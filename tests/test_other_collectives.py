@@ -1,0 +1,212 @@
+"""Scatter, all-to-all and reduce-scatter, and the groups that bypass the dispatcher."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+
+import rankguard
+from tests import faults, routes
+from tests.jobs import ACCELERATOR_PATH, FAULTS, RAISE, REPAIR, assert_clean, run_job
+from tests.routes import payload
+
+PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
+LOOKALIKE = "samples cannot tell the chunks apart"
+
+
+def chunks(rank, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randn(dist.get_world_size(), 2048, generator=generator).to(dtype)
+
+
+def scatter(mine):
+    dist.scatter(torch.empty(2048), list(mine) if dist.get_rank() == 0 else None)
+
+
+def scatter_objects(mine):
+    dist.scatter_object_list([None], mine.tolist() if dist.get_rank() == 0 else None)
+
+
+def all_to_all(mine):
+    dist.all_to_all(list(torch.empty_like(mine)), list(mine))
+
+
+def all_to_all_single(mine):
+    dist.all_to_all_single(torch.empty_like(mine), mine, async_op=True).wait()
+
+
+def all_to_all_functional(mine):
+    funcol.all_to_all_single(mine, None, None, dist.group.WORLD).sum()
+
+
+def reduce_scatter(mine, op=dist.ReduceOp.SUM):
+    dist.reduce_scatter(torch.empty_like(mine[0]), list(mine), op)
+
+
+def reduce_scatter_tensor(mine, op=dist.ReduceOp.SUM):
+    dist.reduce_scatter_tensor(torch.empty_like(mine[0]), mine.flatten(), op)
+
+
+def reduce_scatter_coalesced(mine):
+    with dist._coalescing_manager():
+        reduce_scatter_tensor(mine[:, :1000].contiguous())
+        reduce_scatter_tensor(mine.double())
+
+
+def reduce_scatter_functional(mine):
+    funcol.reduce_scatter_tensor(mine, "sum", 0, dist.group.WORLD).sum()
+
+
+CALLS = [
+    scatter,
+    scatter_objects,
+    all_to_all,
+    all_to_all_single,
+    all_to_all_functional,
+    reduce_scatter,
+    reduce_scatter_tensor,
+    reduce_scatter_coalesced,
+    reduce_scatter_functional,
+]
+if torch.__version__ < "2.8":  # Gloo lacks these list forms.
+    CALLS = [call for call in CALLS if call not in (all_to_all, reduce_scatter)]
+
+
+@pytest.mark.parametrize("env", PATHS)
+def test_sound_calls_are_verified(env):
+    ranks = run_job(lambda rank: [call(chunks(rank)) for call in CALLS], 3, env=env)
+    assert_clean(ranks, verified=len(CALLS) + 1)  # The objects' sizes travel too.
+
+
+@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("call", CALLS)
+def test_a_chunk_on_the_wrong_rank_is_traced_to_its_owner(call, fault, env):
+    wiring = faults.rotate_all_but_first(4)
+    ranks = run_job(lambda rank: call(chunks(rank)), 4, fault=fault, env=env)
+    for number, rank in enumerate(ranks):
+        if "all_to_all" in call.__name__:
+            [finding] = rank.findings
+            assert finding.recovered_ranks == faults.recovered(4)
+            assert number == 0 or f"sent to rank {wiring[number]}" in finding.detail
+        elif number == 0:
+            assert rank.findings == []
+        else:
+            assert rank.findings[-1].recovered_ranks == (wiring[number],)
+        assert set(rank.kinds) <= {"order_mismatch"}
+
+
+def test_repair_reorders_what_is_here_and_raises_for_what_is_elsewhere():
+    def program(rank):
+        output = torch.empty(3)
+        try:
+            dist.all_to_all_single(output, torch.arange(3.0) + 10 * rank)
+        except rankguard.RankOrderError:
+            return "raised"
+        return output.tolist()
+
+    ranks = run_job(program, 3, fault="miswired", env=REPAIR)
+    assert [rank.value for rank in ranks] == [[0, 10, 20], "raised", "raised"]
+
+
+@pytest.mark.parametrize("env", PATHS)
+def test_uneven_and_empty_splits_and_an_output_of_another_shape(env):
+    def program(rank):
+        sent = [(rank + 2 * peer) % 3 for peer in range(3)]
+        received = [(peer + 2 * rank) % 3 for peer in range(3)]
+        dist.all_to_all_single(torch.empty(3, 5), torch.rand(3, 5), received, sent)
+        dist.all_to_all_single(torch.empty(3, 2, 5), torch.rand(6, 5))
+        source = torch.rand(2, 5) if rank == 0 else torch.empty(0)
+        output = torch.empty(2 * (rank == 1), 5)
+        dist.all_to_all_single(output, source, [len(output), 0, 0], [0, len(source), 0])
+
+    assert_clean(run_job(program, 3, env=RAISE | env), verified=3)
+
+
+@pytest.mark.parametrize("env", PATHS)
+def test_no_reduction_raises_a_false_alarm(env):
+    ops = dist.ReduceOp
+    sampled = [ops.SUM, ops.MIN, ops.MAX] + [ops.AVG] * (torch.__version__ >= "2.9")
+
+    def program(rank):
+        for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+            for op in sampled:
+                reduce_scatter_tensor(chunks(rank, dtype), op)
+                reduce_scatter_tensor(chunks(rank, dtype).t().contiguous().t()[:, :1], op)
+        ordinary = rankguard.stats()
+        specials = torch.tensor([float("nan"), float("inf"), -float("inf"), 3e38, 6e4, 1e-7, 0, 1])
+        for seed in range(6):
+            picks = torch.randint(
+                8, (3, 16), generator=torch.Generator().manual_seed(seed * 3 + rank)
+            )
+            for op in [*sampled, ops.PRODUCT]:
+                for dtype in (torch.bfloat16, torch.float16, torch.float32):
+                    reduce_scatter_tensor(specials[picks].to(dtype), op)
+            for op in (ops.SUM, ops.MIN, ops.MAX, ops.PRODUCT, ops.BXOR):
+                for scale, dtype in ((17, torch.int8), (36, torch.uint8), (2**60 + 1, torch.int64)):
+                    reduce_scatter_tensor((picks * scale).to(dtype), op)
+        return ordinary
+
+    ranks = run_job(program, 3, env=RAISE | env)
+    assert_clean(ranks)
+    assert ranks[0].value.verified >= 4 * len(sampled)
+    assert ranks[0].stats.unverified["reduce op cannot be sampled"] == 6 * (3 + 6)
+
+
+def test_a_reduction_that_samples_cannot_tell_apart_is_not_called_verified():
+    def program(rank):
+        reduce_scatter_tensor(torch.ones(3, 2048))
+        reduce_scatter_tensor(torch.eye(2048)[5:8])  # Sparse: it differs between the samples.
+
+    assert_clean(run_job(program, 3, fault="miswired"), 0, {LOOKALIKE: 2})
+
+
+@pytest.mark.parametrize("op", [dist.ReduceOp.MIN, dist.ReduceOp.MAX])
+def test_a_misordered_extreme_in_bfloat16_is_caught(op):
+    def program(rank):
+        reduce_scatter_tensor(chunks(rank, torch.bfloat16), op)
+
+    assert run_job(program, 3, fault="miswired")[1].findings[0].recovered_ranks == (2,)
+
+
+def test_a_damaged_reduction_is_a_content_mismatch():
+    def program(rank):
+        faults.tamper_with_inputs(lambda tensor: tensor + rank)
+        reduce_scatter_tensor(chunks(rank))
+
+    assert [rank.kinds for rank in run_job(program)] == [["content_mismatch"]] * 2
+
+
+def test_a_barrier_does_not_complete_a_reduce_scatter_on_gloo():
+    def program(rank):
+        work = dist.reduce_scatter_tensor(torch.zeros(2048), chunks(rank).flatten(), async_op=True)
+        dist.barrier()
+        work.wait()
+
+    assert_clean(run_job(program, env=RAISE), verified=1)
+
+
+def test_families_that_are_left_out_are_counted_and_not_checked():
+    def program(rank):
+        for call in (scatter, all_to_all_single, reduce_scatter_tensor):
+            call(chunks(rank))
+        routes.flat(payload(rank))
+
+    rank = run_job(program, 3, fault="miswired", env={"RANKGUARD_OPS": "Scatter, gather"})[1]
+    assert [finding.op for finding in rank.findings] == ["scatter", "all_gather_into_tensor"]
+    assert rank.stats.unverified == {"left out by RANKGUARD_OPS": 2}
+
+
+def test_groups_that_bypass_the_dispatcher_are_counted():
+    def program(rank):
+        raw = dist.group.WORLD._get_backend(torch.device("cpu"))
+
+        class PythonGroup(dist.ProcessGroup):
+            def allgather(self, outputs, inputs, options):
+                return raw.allgather(outputs, inputs, options)
+
+        for group in (raw, PythonGroup(rank, 2)):
+            dist.all_gather(slots := routes.empty_slots(payload(rank)), payload(rank), group)
+            assert routes.senders(slots) == (0, 1)
+
+    assert_clean(run_job(program), 0, {"group bypasses the dispatcher": 2})
