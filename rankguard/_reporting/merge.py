@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rankguard._finding import Finding
 from rankguard._reporting.reader import ProcessReport, read_report, report_paths
 from rankguard._reporting.report_file import FORMAT_VERSION, Record
 
@@ -26,7 +27,7 @@ class MergedFinding:
         return bool(self.first["severity"] == "error")
 
     def as_dict(self) -> Record:
-        fields = {name: value for name, value in self.first.items() if name != "type"}
+        fields = {name: self.first.get(name) for name in (*Finding.__dataclass_fields__, "source")}
         return fields | {
             "count": self.count,
             "ranks": sorted(self.ranks),

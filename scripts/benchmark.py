@@ -1,0 +1,292 @@
+"""Measures what the guard costs. Run it on an idle machine: python scripts/benchmark.py [PART...]
+
+Timings are ratios to the unguarded call. The variants take turns within one run, and a second
+unguarded variant, the control, shows the noise.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import rankguard
+from rankguard import _call
+from rankguard._checks.aliasing import find_aliased_slots
+from rankguard._checks.crossing import CrossingWatch
+from rankguard._checks.evidence import Evidence
+from rankguard._checks.verdict import judge
+from rankguard._intercept.ops import OPS
+from rankguard._site import UNKNOWN_SITE
+from rankguard._tags.device_digest import device_digests
+from rankguard._tags.host_digest import host_digests
+from rankguard._tags.layout import Layout, Letter, forms_of
+from rankguard._text import byte_size
+
+GUARDS = {"default": {"batch": 1}, "batch=64": {"batch": 64}}
+PARTS = {}
+
+
+def part(function):
+    PARTS[function.__name__] = function
+    return function
+
+
+def on_ranks(size, program):
+    """Runs `program(rank)` on forked gloo ranks. Rank 0 prints."""
+
+    def main(rank, store):
+        dist.init_process_group("gloo", store, rank=rank, world_size=size)
+        program(rank)
+        dist.barrier()
+        sys.stdout.flush()
+        os._exit(0)
+
+    sys.stdout.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        store, context = Path(folder, "store").as_uri(), multiprocessing.get_context("fork")
+        ranks = [context.Process(target=main, args=(rank, store)) for rank in range(size)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(1800)
+            process.kill()
+    if any(process.exitcode for process in ranks):
+        sys.exit("a rank failed")
+
+
+def show(*cells):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def interleaved(variants, calls, rounds):
+    """The first variant's median seconds for a call, and the others' median ratios to it."""
+    times = {name: [] for name in variants}
+    for turn in range(rounds):
+        names = list(variants)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if name in GUARDS:
+                rankguard.enable(**GUARDS[name])
+            variants[name]()
+            dist.barrier()
+            verified, started = rankguard.stats().verified, time.perf_counter()
+            for _ in range(calls):
+                variants[name]()
+            rankguard.flush()
+            times[name].append((time.perf_counter() - started) / calls)
+            assert rankguard.stats().verified - verified >= calls * (name in GUARDS)
+            rankguard.disable()
+    plain, *others = times.values()
+    ratios = (
+        statistics.median(t / p for t, p in zip(other, plain, strict=True)) for other in others
+    )
+    return statistics.median(plain), [f"{ratio:.2f}" for ratio in ratios]
+
+
+def prepend_and_sort(mine):
+    """The usual hand-written recipe, which is right only for 1-D tensors of a wide dtype."""
+    tagged = torch.cat([mine.new_tensor([dist.get_rank()]), mine])
+    slots = [torch.empty_like(tagged) for _ in range(dist.get_world_size())]
+    dist.all_gather(slots, tagged)
+    return [slot[1:] for slot in sorted(slots, key=lambda slot: int(slot[0]))]
+
+
+@part
+def gathers(rounds):
+    def program(rank):
+        size = dist.get_world_size()
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        debug_group = dist.new_group()
+        dist.set_debug_level(dist.DebugLevel.OFF)
+        for nbytes, calls in ((64, 128), (1 << 16, 128), (1 << 20, 64), (1 << 24, 6)):
+            mine, flat = torch.rand(nbytes // 4) + rank, torch.empty(size * nbytes // 4)
+            forms = {"flat": (dist.all_gather_into_tensor, flat)}
+            if size == 2:
+                forms["list"] = dist.all_gather, [torch.empty_like(mine) for _ in range(size)]
+            for form, (function, output) in forms.items():
+
+                def gather(group=None, function=function, output=output, mine=mine):
+                    function(output, mine, group)
+
+                variants = dict.fromkeys(("plain", "control", *GUARDS), gather)
+                variants["DETAIL"] = lambda gather=gather: gather(debug_group)
+                variants["recipe"] = lambda mine=mine: prepend_and_sort(mine)
+                seconds, ratios = interleaved(variants, calls * 2 // size, rounds * 2 // size)
+                show(size, form, byte_size(nbytes), f"{seconds * 1e3:.2f} ms", *ratios)
+
+    show("Ranks", "Form", "Per rank", "Unguarded", "Control", *GUARDS, "DETAIL", "Recipe")
+    on_ranks(2, program)
+    on_ranks(4, program)
+
+
+@part
+def training(rounds):
+    from torch.distributed.fsdp import fully_shard
+
+    def program(rank):
+        mesh = dist.init_device_mesh("cpu", (2,))
+        layers = [
+            torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in "abcd"
+        ]
+        model = torch.nn.Sequential(*layers)
+        for module in (*layers, model):
+            fully_shard(module, mesh=mesh)
+        optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 128, 256)
+
+        def step():
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        seconds, ratios = interleaved(dict.fromkeys(("plain", "control", *GUARDS), step), 2, rounds)
+        show(f"{seconds * 1e3:.0f} ms", *ratios)
+
+    show("FSDP2 step", "Control", *GUARDS)
+    on_ranks(2, program)
+
+
+@part
+def memory(rounds):
+    def peak_mib():
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    def program(rank):
+        for mebibytes in (16, 256):
+            mine, flat = torch.rand(mebibytes << 18), torch.zeros(mebibytes << 19)
+            peaks = []
+            for guarded in (False, True, False, True):  # The first two only warm up.
+                if guarded:
+                    rankguard.enable()
+                dist.barrier()
+                time.sleep(0.3)  # Gloo frees its own copy on another thread.
+                Path("/proc/self/clear_refs").write_text("5")
+                dist.all_gather_into_tensor(flat, mine)
+                peaks.append(peak_mib())
+                rankguard.disable()
+            show(f"{mebibytes} MiB", f"{peaks[2]:.1f} MiB", f"{peaks[3] - peaks[2]:+.1f} MiB")
+
+    show("Per rank", "Peak, unguarded", "Guarded")
+    on_ranks(2, program)
+
+
+def best_seconds(function, repeats):
+    def once():
+        started = time.perf_counter()
+        function()
+        return time.perf_counter() - started
+
+    return min(once() for _ in range(repeats))
+
+
+@part
+def verifier(rounds):
+    """All that a receiver does for a call, on tags that it would get from that many ranks."""
+
+    def cost(size, name, output, mine):
+        row = OPS[name]
+        layout, group = Layout(size, 1, windowed=False), _call.Group("0", 0, tuple(range(size)))
+        outputs, inputs = row.layout(output, mine, size, ())
+        letters = (Letter(rank, 0, "", "", 1, [0], forms_of(inputs)) for rank in range(size))
+        sent = zip(letters, host_digests(outputs), strict=True)
+        message = b"".join(layout.pack([letter], [[digest]], False) for letter, digest in sent)
+
+        def check():
+            outputs, _ = row.layout(output, mine, size, ())
+            evidence = Evidence(row.op, _call.Route(row.op.pattern), group, range(size), sequence=1)
+            evidence.forms, evidence.aliased = forms_of(outputs), find_aliased_slots(outputs)
+            tags = layout.unpack(message, 0)
+            verdict = judge(evidence, tags, host_digests(outputs))
+            assert not (verdict.problems or verdict.unverified)
+            CrossingWatch().see(evidence, UNKNOWN_SITE, tags)
+
+        return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us", len(message)
+
+    show("Ranks", "Per slot, flat", "Per slot, list", "Tag bytes received")
+    for size in (64, 1024, 16384):
+        flat = torch.rand(size, 2)
+        packed, nbytes = cost(size, "_allgather_base_", flat, flat[0])
+        show(size, packed, cost(size, "allgather_", [list(flat)], [flat[0]])[0], byte_size(nbytes))
+
+
+@part
+def digests(rounds):
+    show("Digest of 64 MiB", "Time", "Ratio to a copy")
+    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+        data = torch.rand(8, 2 << 20, device=device)
+        parts, target = OPS["_allgather_base_"].layout(data, data[0], 8, ())[0], data.clone()
+        functions = {"copy": lambda data=data, target=target: target.copy_(data)}
+        functions["xxh3"] = lambda parts=parts: host_digests(parts)
+        functions["torch ops"] = lambda parts=parts: device_digests(parts)
+        wait = torch.get_device_module(device).synchronize
+        times = {
+            n: best_seconds(lambda f=f, w=wait: (f(), w()), rounds) for n, f in functions.items()
+        }
+        for name in ("xxh3", "torch ops"):
+            show(
+                f"{name} on {device}",
+                f"{times[name] * 1e3:.1f} ms",
+                f"{times[name] / times['copy']:.1f}",
+            )
+
+
+@part
+def reports(rounds):
+    """A real job's report, multiplied to 1,000 ranks of 100 distinct findings."""
+    with tempfile.TemporaryDirectory() as seed, tempfile.TemporaryDirectory() as folder:
+
+        def program(rank):
+            rankguard.enable(report=seed, ignore="aliased_output")
+            dist.all_gather([torch.zeros(1)] * 2, torch.ones(1) * rank)
+            rankguard.flush()
+
+        on_ranks(2, program)
+        lines = next(Path(seed).iterdir()).read_text().splitlines()
+        header, finding, counters = map(json.loads, lines[:3])
+        for rank in range(1000):
+            records = [header | {"rank": rank, "world_size": 1000}]
+            for line in range(100):
+                place = {"site": f"/job/train.py:{line}"}
+                records += [
+                    finding | place | {"global_rank": rank, "ignored": False},
+                    counters | place,
+                ]
+            text = "".join(json.dumps(record) + "\n" for record in [*records, {"type": "summary"}])
+            Path(folder, f"{rank}.jsonl").write_text(text)
+        started = time.perf_counter()
+        command = [sys.executable, "-X", "importtime", "-m", "rankguard", "report", folder]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert "100 errors" in result.stdout, result.stdout
+        show("Merging 1,000 files of 100 findings", "Imports torch")
+        show(
+            f"{time.perf_counter() - started:.1f} s", "yes" if " torch\n" in result.stderr else "no"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--rounds", type=int, default=18, help="turns for each variant")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.set_num_threads(1)
+    rankguard.disable()
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores")
+    for name in arguments.parts or PARTS:
+        print()
+        PARTS[name](arguments.rounds)

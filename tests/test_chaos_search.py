@@ -1,0 +1,171 @@
+"""`rankguard chaos`, on real programs."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rankguard._chaos.compare import difference
+from rankguard._chaos.observations import _encode
+from rankguard._chaos.runs import Run
+from tests.jobs import run_command, write_program
+
+PRELUDE = """\
+import os, subprocess, sys, time, torch, torch.distributed as dist, rankguard
+from tests.forking import launch
+slots = lambda mine: [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+"""
+
+
+def search(tmp_path, body, *options, size=3):
+    """The result, and the verdicts by the comment on each site's line."""
+    source = write_program(tmp_path, body).read_text()
+    folder = tmp_path / "a [b], c"
+    program = write_program(folder, f"{PRELUDE}{source}\nsys.exit(not launch(main, {size}))")
+    output = tmp_path / "verdicts.json"
+    command = "chaos", "--json", output, *options, "--", sys.executable, program
+    result = run_command(sys.executable, "-m", "rankguard", *command, timeout=240)
+    sites = json.loads(output.read_text())["sites"]
+    return result, {site["source"].partition("# ")[2]: site for site in sites}
+
+
+def verdicts(sites):
+    return {name: site["verdict"] for name, site in sites.items()}
+
+
+def test_the_search_names_exactly_the_guilty_line(tmp_path):
+    result, sites = search(
+        tmp_path,
+        """
+        def main(rank):
+            torch.manual_seed(rank)
+            x, one = torch.randn(500), torch.ones(1)
+            dist.all_gather(positional := slots(x), x)  # positional
+            dist.all_gather(guesses := slots(x), x.round())  # predictions
+            dist.all_gather(targets := slots(x), x.floor())  # targets
+            dist.all_gather(terms := slots(x), x * 1000)  # sum
+            dist.all_gather(slots(one), one)  # equal
+            with rankguard.order_matters():
+                dist.all_gather(declared := slots(x), x)  # declared
+            rankguard.observe("sum", {"terms": sum(terms), "first": declared[0]})
+            rankguard.observe("accuracy", (torch.cat(guesses) == torch.cat(targets)).sum().item())
+            if rank == 2:
+                rankguard.observe("neighbour", positional[1])
+            print(time.time())
+        """,
+    )
+    assert result.returncode == 1, result.stderr
+    assert verdicts(sites) == {
+        "positional": "order_dependent",
+        "predictions": "independent",
+        "targets": "independent",
+        "sum": "independent",
+        "equal": "not_exercised",
+        "declared": "declared",
+    }
+    assert "run 3: 4 of 4 sites permuted" in result.stderr
+    for expected in (
+        "'neighbour' changed on rank 2",
+        "gather_with_rank",
+        "`all_reduce` is cheaper",
+    ):
+        assert expected in result.stdout
+    replay = shlex.split(sites["positional"]["replay"])
+    assert "chaos: 4 permuted" in run_command("env", *replay).stderr
+
+
+def test_a_contrastive_loss_is_flagged_by_what_it_prints(tmp_path):
+    result, sites = search(
+        tmp_path,
+        """
+        from torch.distributed.nn.functional import all_gather
+        def main(rank):
+            torch.manual_seed(rank)
+            images, texts = torch.randn(4, 8), torch.randn(4, 8, requires_grad=True)
+            logits = images @ torch.cat(all_gather(texts)).T  # loss
+            print(torch.nn.functional.cross_entropy(logits, torch.arange(4) + 4 * rank).item())
+        """,
+        size=2,
+    )
+    assert (result.returncode, verdicts(sites)) == (1, {"loss": "order_dependent"})
+
+
+def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_path):
+    result, sites = search(
+        tmp_path,
+        f"""
+        def main(rank):
+            dist.all_gather_object(first := [0, 0], rank)  # crashes
+            dist.all_gather_object(second := [0, 0], rank)  # hangs
+            assert first == [0, 1]
+            if second != [0, 1]:
+                os.setsid()
+                open("{tmp_path}/hung", "a").write(f"{{os.getpid()}} ")
+                time.sleep(200)
+        """,
+        "--timeout",
+        "12",
+        size=2,
+    )
+    assert (result.returncode, verdicts(sites)) == (1, {"crashes": "crashed", "hangs": "hung"})
+    commands = [Path(f"/proc/{pid}/cmdline") for pid in (tmp_path / "hung").read_text().split()]
+    assert [path.exists() and path.read_bytes() != b"" for path in commands] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("raise SystemExit('no dataset')", "the baseline failed, with exit status 1"),
+        ("import os; print(os.urandom(8).hex())", "the baseline is nondeterministic"),
+        ("print('no gathers')", "nothing was permuted"),
+    ],
+)
+def test_an_unusable_baseline_is_no_verdict(source, reason):
+    result = run_command(
+        sys.executable, "-m", "rankguard", "chaos", "--", sys.executable, "-c", source
+    )
+    assert result.returncode == 2
+    assert reason in result.stderr.splitlines()[-1]
+
+
+def observing(value):
+    encoded = json.loads(json.dumps(_encode(value)))
+    return Run(0, 1.0, "", "", {("0", "x"): [encoded]}, {}, None)
+
+
+def printing(*texts):
+    return Run(0, 1.0, "".join(texts), "", {}, dict(enumerate(texts)), None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_a_reordered_sum_is_no_difference_and_another_term_is(dtype):
+    terms = (
+        torch.randn(8, 1000, generator=torch.Generator().manual_seed(0)).double().div(3).to(dtype)
+    )
+    total, reordered = sum(terms), sum(terms.flip(0))
+    assert not torch.equal(total, reordered)
+    assert difference(observing(total), observing(reordered), None) is None
+    assert difference(observing(total), observing(sum(terms[1:])), None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "differs"),
+    [
+        (observing(torch.tensor([2**60])), observing(torch.tensor([2**60 + 1])), True),
+        (
+            observing([float("nan"), {"a": 1, "b": 2}]),
+            observing([float("nan"), {"b": 2, "a": 1}]),
+            False,
+        ),
+        (observing(["a", "b"]), observing(["b", "a"]), True),
+        (observing(torch.zeros(2, 3)), observing(torch.zeros(3, 2)), True),
+        (printing("a\nloss 0.30000001\n"), printing("loss 0.3\na\n"), False),
+        (printing("loss 0.3\n"), printing("loss 0.31\n"), True),
+        (printing("a\n", "b\n"), printing("b\n", "a\n"), True),
+    ],
+)
+def test_what_counts_as_a_difference(before, after, differs):
+    assert bool(difference(before, after, None)) == differs

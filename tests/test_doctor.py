@@ -1,0 +1,160 @@
+"""The doctor, inside a program and as a job of its own."""
+
+import dataclasses
+import json
+import socket
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from rankguard._doctor.launch import _slurm_variables
+from tests import faults
+from tests.jobs import (
+    LARGE,
+    RAISE,
+    assert_clean,
+    run_command,
+    run_job,
+    start_command,
+    torchrun,
+    write_program,
+)
+
+
+def tested(report):
+    return [op for op in report.groups[0].ops if set(op.statuses) != {"skipped"}]
+
+
+tested.__test__ = False
+
+
+def test_a_sound_group_passes_with_no_other_group_made_and_no_help_from_the_guard():
+    def program(rank):
+        group = dist.new_group([0, 2])
+        report = rank != 1 and rankguard.doctor(group, max_bytes=1 << 16)
+        return report, dist.get_pg_count()
+
+    ranks = run_job(program, 3, unguarded=(2,))
+    assert_clean(ranks, verified=0)
+    report, groups = ranks[0].value
+    assert (report.ok, groups, report) == (True, 2, ranks[2].value[0])
+    assert (report.groups[0].global_ranks, report.groups[0].sizes) == (
+        (0, 2),
+        (8, 128, 2048, 32768),
+    )
+    assert len(tested(report)) == (10 if torch.__version__ >= "2.8" else 8)
+
+
+@pytest.mark.parametrize(
+    ("fault", "bracket"), [("miswired", (None, 8)), ("large", (LARGE - 8, LARGE))]
+)
+def test_both_faults_fail_every_op_and_the_threshold_is_bracketed(fault, bracket):
+    ranks = run_job(lambda rank: rankguard.doctor(max_bytes=1 << 15), 4, fault=fault, env=RAISE)
+    report = ranks[0].value
+    assert not report.ok
+    assert all(rank.value == report for rank in ranks)
+    assert all(op.failure for op in tested(report))
+    for op in tested(report)[:6]:  # The gathers and the scatter.
+        assert (op.failure.largest_passing_bytes, op.failure.smallest_failing_bytes) == bracket
+    assert report.groups[0].ops[0].failure.recovered_ranks == faults.recovered(4)
+    assert f"all_gather fails from {bracket[1]:,} bytes per rank" in str(report)
+    assert "global ranks by slot: [0, 3, 1, 2]" in str(report)
+
+
+def test_one_wrong_byte_on_one_rank_fails_it():
+    def flip_last_byte(tensor):
+        damaged = tensor.clone()
+        damaged.view(-1).view(torch.uint8)[-1:] ^= 1
+        return damaged
+
+    def program(rank):
+        if rank == 0:
+            faults.tamper_with_inputs(flip_last_byte)
+        return rankguard.doctor(max_bytes=256)
+
+    report = run_job(program)[1].value
+    assert all("bytes that no rank sent" in op.failure.detail for op in tested(report))
+
+
+def test_what_cannot_run_is_skipped_and_not_passed():
+    def program(rank):
+        def refuse(*args):
+            raise RuntimeError("ProcessGroupGloo does not support alltoall")
+
+        dist.all_to_all = refuse
+        return rankguard.doctor(max_bytes=64)
+
+    report = run_job(program, fault="miswired", wiring=lambda size: [1, 0])[0].value
+    skipped = {op.op for op in report.groups[0].ops if set(op.statuses) == {"skipped"}}
+    assert skipped >= {"gather", "scatter", "all_to_all"}
+    assert "all_to_all skipped: the backend does not support it" in str(report)
+
+    for version, warns in (("2.26.2", True), ("2.27.3", True), ("2.21.5", False)):
+        text = str(dataclasses.replace(report, versions={"nccl": version}))
+        assert ("NCCL_ALGO=allgather:^NVLS" in text) == warns
+
+
+def test_alone_it_starts_its_own_processes():
+    result = run_command(
+        sys.executable, "-m", "rankguard", "doctor", "--json", "--max-bytes", "4KiB"
+    )
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["ok"]) == (0, True)
+    assert [group["global_ranks"] for group in report["groups"]][:2] == [[0, 1, 2, 3], [0, 2]]
+    assert report["versions"]["torch"] == torch.__version__
+
+
+def test_under_srun_it_takes_its_place_from_slurm(monkeypatch):
+    step = {
+        "PROCID": "9",
+        "LOCALID": "1",
+        "STEP_NUM_TASKS": "16",
+        "STEP_NODELIST": "gpu[07-08,11],b2",
+    }
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    found = _slurm_variables()
+    assert [found[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["9", "16", "gpu07"]
+
+
+def test_two_nodes_pass_the_doctor_and_a_misorder_across_them_has_the_right_ranks(tmp_path):
+    program = write_program(
+        tmp_path,
+        """
+        import sys, torch, torch.distributed as dist, rankguard
+        from rankguard._cli import main
+        from tests import faults
+
+        dist.init_process_group("gloo")
+        faults.register_miswired()
+        group = dist.new_group([0, 1, 3], backend="miswired")
+        if dist.get_rank() != 2:
+            dist.all_gather(list(torch.zeros(3, 1)), torch.ones(1) * dist.get_rank(), group)
+            failure = rankguard.doctor(group, 64).groups[0].ops[0].failure
+            found = rankguard.findings()[0].recovered_global_ranks, failure.recovered_global_ranks
+            sys.stdout.write(f"{found}\\n")
+        status = main(["doctor", "--max-bytes", "1k"])
+        dist.destroy_process_group()
+        sys.exit(status)
+        """,
+    )
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = (
+            "--nnodes",
+            "2",
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            probe.getsockname()[1],
+        )
+    with start_command(*torchrun(2, *address, "--node-rank", "1"), program) as second:
+        first = run_command(*torchrun(2, *address, "--node-rank", "0"), program)
+        stdout = first.stdout + second.communicate(timeout=60)[0]
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr
+    assert stdout.count("((0, 3, 1), (0, 3, 1))") == 3
+    assert "subgroup across hosts on gloo, global ranks [0, 3]" in stdout
+    assert stdout.count("Passed: every byte") == 1

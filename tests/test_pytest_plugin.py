@@ -1,0 +1,89 @@
+"""The pytest plugin, on a suite of its own."""
+
+from tests.jobs import ROOT, write_program
+
+WORKER = """
+    import sys, torch, torch.distributed as dist
+
+    def gather(rank, aliased=True):
+        slots = [torch.zeros(1)] * 2 if aliased else [torch.zeros(1), torch.zeros(1)]
+        dist.all_gather(slots, torch.ones(1) * rank)
+
+    def spawned(rank, store):
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
+        gather(rank)
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        dist.init_process_group("gloo")
+        gather(dist.get_rank())
+        dist.destroy_process_group()
+"""
+SUITE = """
+    import subprocess, pytest, torch, torch.distributed as dist, worker
+    from tests.forking import launch
+    from tests.jobs import torchrun
+
+    def test_forked():
+        assert launch(worker.gather, 2)
+
+    def test_clean():
+        assert launch(lambda rank: worker.gather(rank, aliased=False), 2)
+
+    def test_warning_only():
+        assert launch(lambda rank: dist.new_group([1, 0]), 2)
+
+    def test_spawned(tmp_path):
+        torch.multiprocessing.spawn(worker.spawned, (f"file://{tmp_path}/store",), 2)
+
+    def test_torchrun():
+        subprocess.run([*map(str, torchrun(2)), worker.__file__], check=True, timeout=90)
+
+    @pytest.mark.rankguard_expect("aliased_output")
+    def test_expected():
+        assert launch(worker.gather, 2)
+
+    @pytest.mark.rankguard_expect("order_mismatch")
+    def test_expected_but_absent():
+        pass
+
+    @pytest.fixture
+    def bad_teardown():
+        yield
+        launch(worker.gather, 2)
+
+    def test_teardown(bad_teardown):
+        pass
+"""
+
+
+def test_the_test_that_had_an_error_finding_fails(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    write_program(pytester.path, WORKER, "worker.py")
+    write_program(pytester.path, SUITE, "test_suite.py")
+    options = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest", "-v", "--strict-markers"
+    result = pytester.runpytest_subprocess(*options, timeout=180)
+    result.assert_outcomes(passed=4, failed=4, errors=1)
+    result.stdout.fnmatch_lines(
+        [
+            "*test_forked FAILED*",
+            "*test_clean PASSED*",
+            "*test_warning_only PASSED*",
+            "*test_spawned FAILED*",
+            "*test_torchrun FAILED*",
+            "*test_expected PASSED*",
+            "*test_expected_but_absent FAILED*",
+            "*test_teardown ERROR*",
+            "rankguard error: aliased_output in all_gather at *worker.py:5",
+            "*names 'order_mismatch', but there was no such finding",
+            "rankguard: 12 calls verified, 0 not verified; 4 unexpected errors, 1 warning",
+        ]
+    )
+
+
+def test_the_plugin_is_not_loaded_unasked_and_says_when_it_checked_nothing(pytester):
+    pytester.makepyfile("import sys\ndef test_off(): assert 'rankguard' not in sys.modules")
+    quick = "-p", "no:hypothesispytest"
+    pytester.runpytest_subprocess(*quick, timeout=60).assert_outcomes(passed=1)
+    result = pytester.runpytest_subprocess(*quick, "-p", "rankguard.pytest_plugin", timeout=60)
+    result.stdout.fnmatch_lines(["rankguard: 0 calls verified*nothing was checked"])

@@ -1,0 +1,154 @@
+"""Switching on and off, and the settings."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from tests import routes
+from tests.jobs import assert_clean, run_command, run_job
+from tests.routes import payload
+
+
+def python(source, **env):
+    return run_command(sys.executable, "-c", source, env=env)
+
+
+def test_import_is_silent_and_does_not_import_torch_even_with_bad_settings():
+    result = python(
+        "import sys, rankguard; rankguard.observe('x', 1); rankguard.flush();"
+        "print(rankguard.is_enabled(), rankguard.stats().verified, 'torch' in sys.modules)",
+        RANKGUARD="maybe",
+        RANKGUARD_ACTION="explode",
+        RANKGUARD_ACTON="log",
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True 0 False\n", "")
+
+
+def test_rankguard_0_wins_over_import_enable_and_chaos():
+    source = "import rankguard; rankguard.enable(); print(rankguard.is_enabled())"
+    assert python(source, RANKGUARD=" Off ", RANKGUARD_CHAOS="fuzz").stdout == "False\n"
+
+
+def test_rankguard_0_in_a_forked_worker_switches_it_off():
+    ranks = run_job(
+        lambda r: (routes.flat(payload(r)), rankguard.is_enabled())[1], env={"RANKGUARD": "0"}
+    )
+    assert_clean(ranks, verified=0)
+    assert (ranks[0].value, "rankguard" in ranks[0].stderr) == (False, False)
+
+
+def test_disable_restores_torch_exactly_and_both_switches_are_idempotent():
+    def state():
+        c10d, functional = (
+            torch._C._distributed_c10d,
+            sys.modules["torch.distributed.nn.functional"],
+        )
+        fsdp = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
+        owners = [dist, dist.distributed_c10d, dist.device_mesh.DeviceMesh, fsdp.FSDPParamGroup]
+        owners += [functional._AllGather, dist.Work, dist.ProcessGroup, c10d.ProcessGroupGloo]
+        kernels = ["c10d::allgather_", "c10d::allreduce_", "_c10d_functional::wait_tensor"]
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        attributes = [{name: id(value) for name, value in vars(o).items()} for o in owners]
+        ours = [
+            n for o in owners for n, value in vars(o).items() if "Wrapper" in type(value).__name__
+        ]
+        return attributes, ours, [has_kernel(name, "BackendSelect") for name in kernels]
+
+    def program(rank, start):
+        off = state()
+        assert off[2] == [False] * 3
+        assert type(vars(dist.Work)["wait"]).__name__ == "instancemethod"
+        rankguard.enable()
+        on = state()
+        rankguard.enable()
+        assert (rankguard.is_enabled(), state(), on[2]) == (True, on, [True] * 3)
+        rankguard.disable()
+        rankguard.disable()
+        assert (rankguard.is_enabled(), state()) == (False, off)
+        start()
+        routes.flat(payload(rank))
+
+    assert_clean(run_job(program, init=False, unguarded=(0, 1)), verified=0)
+
+
+def test_disable_leaves_another_tools_wrapper_in_place():
+    def program(rank, start):
+        inner, calls = dist.destroy_process_group, []
+        dist.destroy_process_group = lambda: (calls.append("theirs"), inner())
+        rankguard.disable()
+        start()
+        dist.destroy_process_group()
+        return calls
+
+    assert run_job(program, init=False)[0].value == ["theirs"]
+
+
+def test_a_destroy_that_was_imported_before_the_guard_is_seen():
+    def program(rank, start):
+        destroy = dist.destroy_process_group
+        rankguard.enable(batch=8)
+        start()
+        threads = len(os.listdir("/proc/self/task"))
+        routes.as_list(payload(rank), group := dist.new_group())
+        destroy(group)
+        del group
+        routes.flat(payload(rank))
+        leaked = len(os.listdir("/proc/self/task")) - threads
+        destroy()
+        return leaked
+
+    ranks = run_job(program, init=False, unguarded=(0, 1))
+    assert_clean(ranks, verified=2)
+    assert ranks[0].value == 0
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "choices"),
+    [
+        ("RANKGUARD", "maybe", "1, true, yes, on, 0"),
+        ("RANKGUARD_ACTION", "crash", "log, raise, repair"),
+        ("RANKGUARD_LOG_FORMAT", "xml", "text, json"),
+        ("RANKGUARD_OPS", "gather,broadcast", "gather, scatter, all_to_all, reduce_scatter"),
+        ("RANKGUARD_IGNORE", "order_mismach:*", "order_mismatch, content_mismatch"),
+        ("RANKGUARD_BATCH", "0", "an integer from 1"),
+        ("RANKGUARD_CHAOS", "lots", "off, fuzz, drill"),
+        ("RANKGUARD_CHAOS_SEED", "1.5", "an integer"),
+    ],
+)
+def test_a_bad_value_stops_the_job_before_it_starts(variable, value, choices):
+    def program(rank, start):
+        with pytest.raises(ValueError, match=f"{variable} is '") as raised:
+            start()
+        return str(raised.value), dist.is_initialized()
+
+    [rank] = run_job(program, 1, init=False, env={variable: value})
+    assert value in rank.value[0]
+    assert choices in rank.value[0]
+    assert not rank.value[1]
+
+
+def test_a_bad_keyword_changes_nothing():
+    def program(rank):
+        rankguard.enable(action="repair")
+        with pytest.raises(ValueError, match="RANKGUARD_BATCH=2 excludes RANKGUARD_ACTION=repair"):
+            rankguard.enable(batch=2)
+        with pytest.raises(ValueError, match="log, raise, repair"):
+            rankguard.enable(action="panic")
+        rankguard.enable()
+        return routes.senders(routes.flat(payload(rank)))
+
+    ranks = run_job(program, 3, fault="miswired", env={"RANKGUARD_ACTION": "raise"})
+    assert ranks[0].value == (0, 1, 2)
+
+
+def test_case_spaces_and_empty_values_are_forgiven_and_a_misspelt_name_is_not():
+    env = {"RANKGUARD_ACTION": " Repair ", "RANKGUARD_BATCH": " ", "RANKGUARD_LOGFORMAT": "json"}
+    rank = run_job(lambda r: routes.senders(routes.flat(payload(r))), 3, fault="miswired", env=env)[
+        0
+    ]
+    assert rank.value == (0, 1, 2)
+    assert rank.stderr.count("Did you mean RANKGUARD_LOG_FORMAT?") == 1

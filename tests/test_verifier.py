@@ -1,0 +1,203 @@
+"""The pure logic, on synthetic tags and with seeded properties."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Op, Route
+from rankguard._chaos.narrowing import minimal_subset
+from rankguard._chaos.selection import permutation
+from rankguard._checks.aliasing import find_aliased_slots
+from rankguard._checks.evidence import Evidence
+from rankguard._checks.verdict import judge
+from rankguard._reorder import inverse, reorder
+from rankguard._tags.device_digest import device_digests
+from rankguard._tags.host_digest import host_digests
+from rankguard._tags.layout import Layout, Letter, form_of
+from rankguard._text import ranges
+
+FORM = form_of(torch.float32, (4,))
+DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8])
+orders = st.integers(2, 40).flatmap(lambda size: st.permutations(range(size)))
+
+
+def listed(*tensors):
+    return [Chunks(tensors, [tensor.shape for tensor in tensors])]
+
+
+def on_device(parts):
+    return device_digests(parts).tolist()
+
+
+both_digests = pytest.mark.parametrize("digests", [host_digests, on_device])
+
+
+def verdict_on(sent, held, pattern=ALL_GATHER, rank=0, arrival=None):
+    """`sent[s]` has sender s's digests: one, or one for each receiver."""
+    size, layout = len(sent), Layout(len(sent), 1, pattern.dealt)
+    rows = []
+    for sender in arrival or range(size):
+        letter = Letter(sender, 0, "", "", 7, [0] * size, [FORM] * size)
+        row = layout.pack([letter], [sent[sender]], pattern.dealt)
+        rows.append(row[rank * layout.width :][: layout.width] if pattern.dealt else row)
+    group = Group("0", rank, tuple(range(size)))
+    evidence = Evidence(Op("op", pattern), Route(pattern), group, range(size), sequence=7)
+    evidence.forms = [FORM] * size
+    return judge(evidence, layout.unpack(b"".join(rows), 0), held)
+
+
+@given(orders, st.integers(1, 40), st.data())
+def test_recovered_ranks_restore_the_data_however_many_payloads_are_equal(order, kinds, data):
+    sent = [rank % kinds for rank in range(len(order))]
+    held = [sent[rank] for rank in order]
+    arrival = data.draw(st.permutations(order))
+    verdict = verdict_on([[digest] for digest in sent], held, arrival=arrival)
+    assert (verdict.unverified, verdict.indistinguishable) == (None, kinds == 1)
+    assert len(verdict.problems) == (held != sent)
+    for problem in verdict.problems:
+        assert problem.kind == "order_mismatch"
+        assert kinds < len(order) or list(problem.recovered_ranks) == order
+        slots = torch.tensor(held)
+        reorder(listed(*slots), inverse(problem.recovered_ranks))
+        assert slots.tolist() == sent
+
+
+def test_a_message_about_4096_ranks_is_as_short_as_one_about_8():
+    def detail(size):
+        sent = [[rank] for rank in range(size)]
+        return verdict_on(sent, [*range(1, size), 0]).problems[0].detail
+
+    assert detail(4096) == detail(8).replace("and 4 more", "and 4,092 more")
+
+
+@pytest.mark.parametrize(("owner", "kind"), [(63, "order_mismatch"), (69, "content_mismatch")])
+def test_a_stray_chunk_is_traced_among_32_neighbours_and_caught_beyond(owner, kind):
+    sent = [[1000 * sender + receiver for receiver in range(70)] for sender in range(70)]
+    [problem] = verdict_on(sent, [row[owner] for row in sent], ALL_TO_ALL, rank=33).problems
+    assert problem.kind == kind
+    assert (f"sent to rank {owner}" in problem.detail) == (kind == "order_mismatch")
+    assert Layout(70, 1, True).width == Layout(16384, 1, True).width
+
+
+def test_duplicated_tags_give_no_verdict():
+    verdict = verdict_on([[1], [2], [3]], [1, 2, 3], arrival=[0, 1, 1])
+    assert (verdict.problems, verdict.unverified) == ([], "tags were damaged or out of step")
+
+
+@st.composite
+def vectors(draw):
+    """Mostly zeros and small numbers: the hard case for a cheap digest."""
+    numbers = st.sampled_from([0, 0, 0, 1, -1, 2, -2, 4, 64]) | st.integers(-100, 100)
+    return torch.tensor(draw(st.lists(numbers, min_size=2, max_size=70))).to(draw(DTYPES))
+
+
+def assert_told_apart(digests, before, after):
+    assume(not torch.equal(before.view(torch.uint8), after.view(torch.uint8)))
+    first, second, again = digests(listed(before, after, before.clone()))
+    assert first != second
+    assert first == again
+
+
+@both_digests
+@given(vectors(), st.data())
+def test_a_digest_tells_swapped_elements_and_blocks_apart(digests, before, data):
+    width = data.draw(st.integers(1, len(before) // 2))
+    left = data.draw(st.integers(0, len(before) - 2 * width))
+    right = data.draw(st.integers(left + width, len(before) - width))
+    after = before.clone()
+    after[left : left + width] = before[right : right + width]
+    after[right : right + width] = before[left : left + width]
+    assert_told_apart(digests, before, after)
+
+
+@both_digests
+@given(vectors(), st.data())
+def test_a_digest_tells_sign_flips_apart(digests, before, data):
+    after = before.clone()
+    after[list(data.draw(st.sets(st.integers(0, len(before) - 1), min_size=1)))] *= -1
+    assert_told_apart(digests, before, after)
+
+
+@both_digests
+@given(st.integers(1, 5000), DTYPES, st.integers(-8, 8), st.integers(-8, 8))
+def test_a_digest_tells_constant_fills_apart(digests, length, dtype, first, second):
+    assert_told_apart(digests, *(torch.full((length,), n, dtype=dtype) for n in (first, second)))
+
+
+@both_digests
+def test_a_digest_covers_every_block_of_a_large_chunk(digests):
+    before = torch.zeros(3, 1 << 20, dtype=torch.int64)
+    before[0, 5] = 1
+    variants = before, before.roll(1, 0), before.roll(2, 0), before.t().contiguous().t()
+    found = digests(listed(*variants))
+    assert (len(set(found[:3])), found[3]) == (3, found[0])
+
+
+@both_digests
+@given(st.integers(1, 5), st.integers(0, 9), st.integers(1, 4), DTYPES, st.integers(0, 3))
+def test_a_digest_does_not_depend_on_layout(digests, count, rows, columns, dtype, offset):
+    flat = torch.arange(offset + count * rows * columns).to(dtype)[offset:]
+    slots = flat.view(count, rows, columns)
+    alone = [digests(listed(slot.clone()))[0] for slot in slots]
+    assert digests([Chunks([flat], [(rows, columns)] * count, packed=True, even=True)]) == alone
+    assert digests([Chunks([flat], [(rows, columns)] * count, packed=True)]) == alone
+    assert digests(listed(*(slot.t().contiguous().t() for slot in slots))) == alone
+
+
+def test_the_device_digest_of_a_flat_output_takes_a_handful_of_kernels_at_any_group_size():
+    def kernels(size):
+        parts = [Chunks([torch.rand(size * 64)], [(64,)] * size, packed=True, even=True)]
+        device_digests(parts)
+        with torch.profiler.profile(profile_memory=False) as profile:
+            device_digests(parts)
+        views = ("view", "split", "slice", "as_strided", "narrow")
+        events = [event.name for event in profile.events() if event.cpu_parent is None]
+        return [name for name in events if not name.endswith(views)]
+
+    assert len(kernels(2)) == len(kernels(1024)) == 4
+
+
+views = st.tuples(
+    st.integers(0, 12), st.tuples(*[st.integers(1, 3)] * 2), st.tuples(*[st.integers(1, 9)] * 2)
+)
+tilings = st.tuples(views, st.integers(0, 6)).map(
+    lambda t: [(i * t[1], *t[0][1:]) for i in range(3)]
+)
+
+
+@given(st.lists(views, min_size=2, max_size=4) | tilings)
+def test_aliasing_is_found_exactly_when_an_element_is_shared(layouts):
+    memory = torch.arange(64)
+    slots = [memory.as_strided(shape, strides, offset) for offset, shape, strides in layouts]
+    elements = [set(slot.flatten().tolist()) for slot in slots]
+    pairs = itertools.combinations(range(len(slots)), 2)
+    sharing = [(a, b) for a, b in pairs if elements[a] & elements[b]]
+    assert find_aliased_slots(listed(*slots)) in (sharing or [None])
+
+
+@given(st.integers(), st.integers(2, 200))
+def test_a_chaos_permutation_moves_every_rank(seed, size):
+    order = permutation(seed, size)
+    assert sorted(order) == list(range(size))
+    assert all(rank != slot for slot, rank in enumerate(order))
+
+
+@given(st.integers(3, 24).flatmap(lambda n: st.permutations(range(n))), st.integers(1, 4))
+def test_narrowing_finds_the_guilty_and_drops_a_pair_that_only_needs_to_agree(sites, count):
+    predictions, targets, *others = sites
+    guilty = set(others[:count])
+
+    def restores_baseline(spared):
+        return guilty <= spared and (predictions in spared) == (targets in spared)
+
+    assert set(minimal_subset(sorted(sites), restores_baseline)) == guilty
+
+
+@given(st.sets(st.integers(0, 60)))
+def test_ranges_list_each_number_in_the_fewest_runs(numbers):
+    runs = [list(map(int, run.split("-"))) for run in ranges(numbers).split(",") if run]
+    assert [n for run in runs for n in range(run[0], run[-1] + 1)] == sorted(numbers)
+    assert len(runs) == sum(n - 1 not in numbers for n in numbers)
