@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankguard._site import Site
+from rankguard._site import UNKNOWN_SITE, Site
 
 if TYPE_CHECKING:
     import torch
@@ -88,7 +88,7 @@ class Chunks:
     def views(self) -> Sequence[torch.Tensor]:
         if not self.packed:
             return self.tensors
-        pieces = self.tensors[0].view(-1).split([math.prod(shape) for shape in self.shapes])
+        pieces = self.tensors[0].detach().view(-1).split(list(map(math.prod, self.shapes)))
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
     def detached(self) -> Chunks:
@@ -106,18 +106,18 @@ class Call:
     route: Route
     process_group: Any
     device: torch.device
-    site: Site
+    device_type: str  # Reading it off the device costs a microsecond each time.
     blocking: bool  # The caller waits straight away.
     stream_async: bool  # On NCCL: it runs on the communicator's stream, not the current one.
+    site: Site = UNKNOWN_SITE
     reduce_op: str = ""
     inputs: Parts = ()
     outputs: Parts = ()
     fault: Exception | None = None  # Why the inputs and outputs could not be worked out.
 
 
-def tensors_of(parts: Parts) -> Iterator[torch.Tensor]:
-    for chunks in parts:
-        yield from chunks.tensors
+def tensors_of(parts: Parts) -> Sequence[torch.Tensor]:
+    return parts[0].tensors if len(parts) == 1 else [t for chunks in parts for t in chunks.tensors]
 
 
 def span_of(tensor: torch.Tensor) -> Span:

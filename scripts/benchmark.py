@@ -208,7 +208,7 @@ def verifier(rounds):
             evidence.forms, evidence.aliased = forms_of(outputs), find_aliased_slots(outputs)
             tags = layout.unpack(message, 0)
             verdict = judge(evidence, tags, host_digests(outputs))
-            assert not (verdict.problems or verdict.unverified)
+            assert (verdict.problems, verdict.unverified) == ([], None)
             CrossingWatch().see(evidence, UNKNOWN_SITE, tags)
 
         return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us", len(message)

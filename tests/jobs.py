@@ -86,13 +86,15 @@ def run_job(
                 faults.register_miswired(wiring)
                 options["backend"] = "miswired"
             dist.init_process_group(rank=rank, world_size=size, **options)
+            if fault == "miswired":
+                faults.keep_own_rank(dist.group.WORLD)
             if fault == "large":
                 faults.misorder_large_payloads(LARGE, wiring)
 
         try:
             value = (start(), program(rank))[1] if init else program(rank, start)
             if dist.is_initialized():
-                dist.destroy_process_group()
+                destroy()
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -116,6 +118,16 @@ def run_job(
     return ranks
 
 
+def destroy():
+    """Torch 2.6 deadlocks when a group frees its backend while holding the GIL, so outlive it."""
+    groups = filter(
+        lambda group: type(group) is dist.ProcessGroup, dist.distributed_c10d._world.pg_map
+    )
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    dist.destroy_process_group()
+    del backends
+
+
 def _await(processes, timeout, dying):
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline and any(process.is_alive() for process in processes):
@@ -136,7 +148,8 @@ def _read_rank(folder, rank):
     path = Path(folder, f"{rank}.result")
     result = pickle.loads(path.read_bytes()) if path.exists() else Rank()
     result.stdout = Path(folder, f"{rank}.stdout").read_text()
-    result.stderr = Path(folder, f"{rank}.stderr").read_text()
+    stderr = Path(folder, f"{rank}.stderr").read_text()
+    result.stderr = re.sub(r".*FlightRecorderHook.*\n", "", stderr)  # About our miswired backend.
     return result
 
 

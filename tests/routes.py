@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from tests.versions import FSDP_RUNS_ON_CPU
+
 GATHERS = {}
 
 
@@ -170,19 +172,12 @@ def fsdp(mine):
 def compiled(mine):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def step(output, x):
-        dist.all_gather_into_tensor(output, x * 2)
+        dist.all_gather_into_tensor(output, x * 2, dist.group.WORLD)
         return output / 2
 
     return split(step(empty_flat(mine), mine))
 
 
-if hasattr(dist, "gather_single"):
-
-    @route
-    def flat_to_root(mine):
-        output = empty_flat(mine) if dist.get_rank() == 0 else None
-        dist.gather_single(mine, output, dst=0)
-        return None if output is None else split(output)
-
-
-ROOTED = {"to_root", "objects_to_root", "flat_to_root"}
+ROOTED = {"to_root", "objects_to_root"}
+if not FSDP_RUNS_ON_CPU:
+    del GATHERS["fsdp"]

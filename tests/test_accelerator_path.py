@@ -104,3 +104,18 @@ def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
 
     reasons = {"inside a coalescing window": 1, "graph capture": 1}
     assert_clean(run_job(program, env=ACCELERATOR_PATH), 1, reasons)
+
+
+def test_a_receive_says_nothing_about_the_collectives_around_it():
+    def program(rank):
+        if rank == 1:
+            routes.flat(payload(rank))
+            dist.recv(torch.zeros(1), 0)
+            dist.send(torch.zeros(1), 0)
+            return
+        receiving = dist.irecv(torch.zeros(1), 1)
+        routes.flat(payload(rank))
+        dist.send(torch.zeros(1), 1)
+        receiving.wait()
+
+    assert_clean(run_job(program, env=ACCELERATOR_PATH, timeout=20), verified=1)

@@ -15,12 +15,14 @@ from tests.jobs import (
     ACCELERATOR_PATH,
     LAZY,
     assert_clean,
+    destroy,
     run_command,
     run_job,
     torchrun,
     write_program,
 )
 from tests.routes import payload, senders
+from tests.versions import GLOO_CAN_BE_LAZY
 
 # A lazy gloo stands in for NCCL, on which making a group is no barrier.
 STARTS = [
@@ -162,7 +164,7 @@ def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_port):
         start_on(store_port[0], start, "second")
         every_kind_of_gather(rank)
 
-    if "lazy_init" not in dist.ProcessGroupGloo.create_device.__doc__:
+    if not GLOO_CAN_BE_LAZY:
         pytest.skip("this torch has no lazy gloo")
     run_job(first, init=False, env=LAZY)
     assert_clean(run_job(second, init=False, env=LAZY)[:1], verified=6)
@@ -176,7 +178,7 @@ def test_destroy_then_init_on_one_store(store_port, env):
             routes.as_list(payload(rank), dist.new_group())
             routes.flat(payload(rank))
             dist.barrier()
-            dist.destroy_process_group()
+            destroy()
 
     assert_clean(run_job(program, init=False, env=env), verified=6)
 

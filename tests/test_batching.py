@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, destroy, run_job
 from tests.routes import payload
 
 BATCH = {"RANKGUARD_BATCH": "4"}
@@ -100,7 +100,7 @@ def test_a_rank_that_stays_or_dies_does_not_keep_the_others(dies, tmp_path):
     def program(rank):
         small(rank)
         if rank == 0:
-            dist.destroy_process_group()
+            destroy()
             (tmp_path / "left").touch()
         while not dies and not (tmp_path / "left").exists():
             time.sleep(0.01)

@@ -12,6 +12,7 @@ import rankguard
 from tests import routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, run_job
 from tests.routes import GATHERS, payload, senders
+from tests.versions import needs_fsdp
 from tests.workloads import WORKLOADS
 
 FUZZ = {"RANKGUARD_CHAOS": "fuzz", "RANKGUARD_CHAOS_SEED": "3"}
@@ -84,7 +85,9 @@ def test_a_functional_gather_that_needs_gradients_is_left_alone():
     )
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "checkpoint_during_training", "ddp"])
+@pytest.mark.parametrize(
+    "name", sorted({"fsdp2", "checkpoint_during_training", "ddp"} & WORKLOADS.keys())
+)
 def test_what_sharding_gathers_for_itself_is_verified_and_left_alone(name):
     fuzzed = run_job(WORKLOADS[name], env=FUZZ)[0]
     assert fuzzed.value == run_job(WORKLOADS[name], unguarded=(0, 1))[0].value
@@ -93,6 +96,7 @@ def test_what_sharding_gathers_for_itself_is_verified_and_left_alone(name):
     assert "warning: nothing was permuted" in fuzzed.stderr
 
 
+@needs_fsdp
 def test_sites_can_name_fsdp_but_never_checkpointing():
     named = FUZZ | {"RANKGUARD_CHAOS_SITES": "*/fsdp/*,*/checkpoint/*"}
     assert run_job(order_from(routes.fsdp), env=named)[0].value == (1, 0)

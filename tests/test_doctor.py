@@ -22,13 +22,11 @@ from tests.jobs import (
     torchrun,
     write_program,
 )
+from tests.versions import GLOO_HAS_ALL_OPS
 
 
-def tested(report):
+def ops_run(report):
     return [op for op in report.groups[0].ops if set(op.statuses) != {"skipped"}]
-
-
-tested.__test__ = False
 
 
 def test_a_sound_group_passes_with_no_other_group_made_and_no_help_from_the_guard():
@@ -45,7 +43,7 @@ def test_a_sound_group_passes_with_no_other_group_made_and_no_help_from_the_guar
         (0, 2),
         (8, 128, 2048, 32768),
     )
-    assert len(tested(report)) == (10 if torch.__version__ >= "2.8" else 8)
+    assert len(ops_run(report)) == (10 if GLOO_HAS_ALL_OPS else 8)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +54,8 @@ def test_both_faults_fail_every_op_and_the_threshold_is_bracketed(fault, bracket
     report = ranks[0].value
     assert not report.ok
     assert all(rank.value == report for rank in ranks)
-    assert all(op.failure for op in tested(report))
-    for op in tested(report)[:6]:  # The gathers and the scatter.
+    assert all(op.failure for op in ops_run(report))
+    for op in ops_run(report)[:6]:  # The gathers and the scatter.
         assert (op.failure.largest_passing_bytes, op.failure.smallest_failing_bytes) == bracket
     assert report.groups[0].ops[0].failure.recovered_ranks == faults.recovered(4)
     assert f"all_gather fails from {bracket[1]:,} bytes per rank" in str(report)
@@ -76,7 +74,7 @@ def test_one_wrong_byte_on_one_rank_fails_it():
         return rankguard.doctor(max_bytes=256)
 
     report = run_job(program)[1].value
-    assert all("bytes that no rank sent" in op.failure.detail for op in tested(report))
+    assert all("bytes that no rank sent" in op.failure.detail for op in ops_run(report))
 
 
 def test_what_cannot_run_is_skipped_and_not_passed():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, destroy, run_job
 from tests.routes import payload, senders
 
 SETTINGS = [RAISE, ACCELERATOR_PATH, {"RANKGUARD_BATCH": "8"}]
@@ -50,7 +50,7 @@ def test_a_timeout_is_torchs_and_the_rank_can_exit_while_its_peer_is_stuck(env, 
             return
         with pytest.raises(RuntimeError, match="Timed out"):
             routes.as_list(payload(rank), group)
-        dist.destroy_process_group()
+        destroy()
         (tmp_path / "left").touch()
 
     assert_clean(run_job(program, env=env, timeout=20)[:1], 0, {"torch raised an error": 1})

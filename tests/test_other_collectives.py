@@ -9,6 +9,7 @@ import rankguard
 from tests import faults, routes
 from tests.jobs import ACCELERATOR_PATH, FAULTS, RAISE, REPAIR, assert_clean, run_job
 from tests.routes import payload
+from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
 PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 LOOKALIKE = "samples cannot tell the chunks apart"
@@ -68,8 +69,13 @@ CALLS = [
     reduce_scatter_coalesced,
     reduce_scatter_functional,
 ]
-if torch.__version__ < "2.8":  # Gloo lacks these list forms.
+if not GLOO_HAS_ALL_OPS:
     CALLS = [call for call in CALLS if call not in (all_to_all, reduce_scatter)]
+if not REDUCE_OP_IS_VISIBLE:
+    CALLS = [
+        call for call in CALLS if call not in (reduce_scatter_coalesced, reduce_scatter_functional)
+    ]
+needs_reduce_op = pytest.mark.skipif(not REDUCE_OP_IS_VISIBLE, reason="this torch hides the op")
 
 
 @pytest.mark.parametrize("env", PATHS)
@@ -123,10 +129,11 @@ def test_uneven_and_empty_splits_and_an_output_of_another_shape(env):
     assert_clean(run_job(program, 3, env=RAISE | env), verified=3)
 
 
+@needs_reduce_op
 @pytest.mark.parametrize("env", PATHS)
 def test_no_reduction_raises_a_false_alarm(env):
     ops = dist.ReduceOp
-    sampled = [ops.SUM, ops.MIN, ops.MAX] + [ops.AVG] * (torch.__version__ >= "2.9")
+    sampled = [ops.SUM, ops.MIN, ops.MAX, ops.AVG]
 
     def program(rank):
         for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
@@ -161,6 +168,7 @@ def test_a_reduction_that_samples_cannot_tell_apart_is_not_called_verified():
     assert_clean(run_job(program, 3, fault="miswired"), 0, {LOOKALIKE: 2})
 
 
+@needs_reduce_op
 @pytest.mark.parametrize("op", [dist.ReduceOp.MIN, dist.ReduceOp.MAX])
 def test_a_misordered_extreme_in_bfloat16_is_caught(op):
     def program(rank):
@@ -202,8 +210,8 @@ def test_groups_that_bypass_the_dispatcher_are_counted():
         raw = dist.group.WORLD._get_backend(torch.device("cpu"))
 
         class PythonGroup(dist.ProcessGroup):
-            def allgather(self, outputs, inputs, options):
-                return raw.allgather(outputs, inputs, options)
+            def allgather(self, outputs, inputs, *options):
+                return raw.allgather(outputs, inputs, *options)
 
         for group in (raw, PythonGroup(rank, 2)):
             dist.all_gather(slots := routes.empty_slots(payload(rank)), payload(rank), group)

@@ -12,9 +12,9 @@ import rankguard
 from tests import routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, run_job
 from tests.routes import payload
+from tests.versions import CAN_KEEP_ORDER, needs_fsdp
 
 SETTINGS = [{}, ACCELERATOR_PATH, {"RANKGUARD_BATCH": "8"}]
-CAN_KEEP_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
 def findings_of(program, size=2, **options):
@@ -201,8 +201,8 @@ def test_branches_rotating_roots_and_other_install_paths_are_no_crossing():
 
 def test_a_rank_that_compiles_is_no_crossing():
     def step(x):
-        dist.all_gather_into_tensor(first := routes.empty_flat(x), x)
-        dist.all_gather_into_tensor(second := routes.empty_flat(x), x + 1)
+        dist.all_gather_into_tensor(first := routes.empty_flat(x), x, dist.group.WORLD)
+        dist.all_gather_into_tensor(second := routes.empty_flat(x), x + 1, dist.group.WORLD)
         return first + second
 
     def program(rank):
@@ -231,6 +231,7 @@ def test_labels_catch_a_loop_whose_order_differs(env):
     assert findings[0].detail == "this rank has label 'eval/errors'; rank 1 has label 'eval/tokens'"
 
 
+@needs_fsdp
 @pytest.mark.parametrize("divergent", [True, False])
 def test_fsdp2_gathers_are_labelled_with_their_module(divergent):
     class Branches(torch.nn.Module):

@@ -54,7 +54,7 @@ environments = st.fixed_dictionaries(
 
 def launch(step, group, asynchronous):
     """Returns the tensors to compare afterwards, and the Work if there is one."""
-    rank, size = group.rank(), group.size()
+    rank, size = dist.get_rank(group), group.size()
     generator = torch.Generator().manual_seed(step.seed + rank)
     rows = (torch.rand(size, *step.shape, generator=generator) * 40).to(step.dtype)
     rows[..., 0] = 41 + rank + torch.arange(size)[:, None] * size  # No two payloads are equal.

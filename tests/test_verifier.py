@@ -18,6 +18,7 @@ from rankguard._tags.device_digest import device_digests
 from rankguard._tags.host_digest import host_digests
 from rankguard._tags.layout import Layout, Letter, form_of
 from rankguard._text import ranges
+from tests.jobs import run_job
 
 FORM = form_of(torch.float32, (4,))
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8])
@@ -151,13 +152,14 @@ def test_the_device_digest_of_a_flat_output_takes_a_handful_of_kernels_at_any_gr
     def kernels(size):
         parts = [Chunks([torch.rand(size * 64)], [(64,)] * size, packed=True, even=True)]
         device_digests(parts)
-        with torch.profiler.profile(profile_memory=False) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             device_digests(parts)
-        views = ("view", "split", "slice", "as_strided", "narrow")
+        views = ("view", "split", "slice", "as_strided", "narrow", "detach")
         events = [event.name for event in profile.events() if event.cpu_parent is None]
         return [name for name in events if not name.endswith(views)]
 
-    assert len(kernels(2)) == len(kernels(1024)) == 4
+    [rank] = run_job(lambda rank: (kernels(2), kernels(1024)), 1)
+    assert list(map(len, rank.value)) == [4, 4]
 
 
 views = st.tuples(

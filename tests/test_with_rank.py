@@ -1,6 +1,5 @@
 """Gathers that carry their rank."""
 
-import inspect
 import pickle
 
 import pytest
@@ -15,6 +14,7 @@ from rankguard._with_rank.envelope import Envelope, pack, slots_by_rank, unpack
 from tests import faults
 from tests.jobs import FAULTS, RAISE, assert_clean, run_job
 from tests.routes import payload, senders
+from tests.versions import CAN_KEEP_ORDER
 
 DTYPES = (torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.int16, torch.complex128)
 VIEWS = (
@@ -74,7 +74,7 @@ def test_fuzz_does_not_reach_it():
 @pytest.mark.parametrize("members", [[0, 2, 3], [3, 0, 2]])
 def test_subgroups_give_global_ranks_and_non_members_get_none(members):
     options = {} if members == sorted(members) else {"sort_ranks": False}
-    if not options.keys() <= inspect.signature(dist.new_group).parameters.keys():
+    if options and not CAN_KEEP_ORDER:
         pytest.skip("this torch always sorts")
 
     def program(rank):

@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from tests.versions import FSDP_RUNS_ON_CPU
+
 WORKLOADS = {}
 
 
@@ -112,3 +114,7 @@ def mixture_of_experts(draw):
         dist.all_to_all_single(back := torch.empty_like(tokens), inbox * (rank + 2), *splits[::-1])
         results.append(back)
     return results
+
+
+if not FSDP_RUNS_ON_CPU:
+    del WORKLOADS["fsdp2"]

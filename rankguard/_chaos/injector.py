@@ -9,6 +9,7 @@ from rankguard._call import Call
 from rankguard._chaos import selection
 from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._context import applied_orders, order_declared
+from rankguard._intercept.runtime import below_autograd
 from rankguard._reorder import can_reorder, reorder
 from rankguard._reporting import log
 from rankguard._reporting.ledger import PERMUTED
@@ -50,7 +51,8 @@ class Injector:
         if spared:
             return spared
         order = self.order_for(len(digests))
-        reorder(call.outputs, order)
+        with below_autograd():
+            reorder(call.outputs, order)
         if (applied := applied_orders.get()) is not None:
             applied.append(order)
         return PERMUTED

@@ -86,7 +86,7 @@ def run_probe(
 
 
 def _run_copy(probe: Probe, group: Any, noise: torch.Tensor, dtype: torch.dtype) -> list[Origin]:
-    rank, size = group.rank(), group.size()
+    rank, size = dist.get_rank(group), group.size()
     noise &= _MASK  # Its first word is zero, so a chunk starts with its own number.
     receivers = range(size * Route(probe.pattern).sends(rank) if probe.pattern.dealt else 1)
     source = noise.new_empty(len(receivers), len(noise))
@@ -106,7 +106,7 @@ def _run_copy(probe: Probe, group: Any, noise: torch.Tensor, dtype: torch.dtype)
 def _run_reduction(
     probe: Probe, group: Any, noise: torch.Tensor, dtype: torch.dtype
 ) -> list[Origin]:
-    rank, size = group.rank(), group.size()
+    rank, size = dist.get_rank(group), group.size()
     base = noise.view(torch.int32 if dtype.itemsize == 4 else torch.int64).bitwise_and(7).to(dtype)
     # Every rank adds to each chunk, and the sum says which chunk it is.
     numbers = torch.arange(1, size + 1, device=noise.device) * (rank == 0) + rank % 2

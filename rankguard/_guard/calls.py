@@ -16,6 +16,7 @@ from rankguard._guard.launch import launch_call, reason_nothing_runs
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.listener import Launch
 from rankguard._intercept.runtime import quiet
+from rankguard._intercept.windows import inside_window
 from rankguard._intercept.work import raw_is_completed, raw_wait
 from rankguard._reporting.faults import contained
 from rankguard._reporting.reporter import reporter
@@ -40,7 +41,7 @@ class CallGuard:
                 self._complete(flight, waited=False)
 
     def barrier(self, call: Call, launch: Launch) -> None:
-        lane = self.job.lane_for(call.process_group, call.device.type)
+        lane = self.job.lane_for(call.process_group, call.device_type)
         if reason_nothing_runs(call, lane):
             launch()
             return
@@ -51,15 +52,15 @@ class CallGuard:
                     flight.exchanges = lane.outbox.send_all(call.stream_async)
         self._track(flight)
 
-    def write(self, process_group: Any, tensors: Sequence[torch.Tensor], work: Any) -> None:
+    def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
         flight = None
         with contained, quiet():
-            if not tensors or capturing_graph(device := tensors[0].device):
+            if not tensors or capturing_graph((device := tensors[0].device).type):
                 return
             for earlier in self.flights.writing(tensors):
                 earlier.drop_outputs(reasons.OUTPUT_GONE)
-            lane = self.job.lane_for(process_group, device.type)
-            if lane.channel is not None and lane.channel.shares_communicator:
+            lane = process_group and self.job.lane_for(process_group, device.type)
+            if lane and lane.shares_communicator and not inside_window():
                 # A later call may take this output as its input without waiting for it.
                 flight = Flight(lane, None, tensors, work, stream=current_stream(device))
                 self.flights.sweep()
@@ -108,7 +109,9 @@ class CallGuard:
         if self.flights.take(flight.work) is None:
             return  # Another thread has it.
         with contained, quiet():
-            if flight.written and capturing_graph(flight.written[0].device):
+            if capturing_graph(
+                flight.call.device_type if flight.call else flight.written[0].device.type
+            ):
                 flight.drop_outputs(reasons.GRAPH_CAPTURE)
             elif waited or _succeeds(flight):
                 self._land_with_earlier(flight, earlier[: earlier.index(flight)])
@@ -118,7 +121,7 @@ class CallGuard:
         for other in earlier:
             if other.lane is flight.lane and _is_implied(other, flight):
                 self.flights.take(other.work)
-                if not _on_its_own_stream(other):
+                if other.call is None or not _on_its_own_stream(other):
                     other.drop_outputs(reasons.NEVER_WAITED)
                 elif _succeeds(other):
                     land(other, self.job)
@@ -136,8 +139,8 @@ def _is_implied(earlier: Flight, flight: Flight) -> bool:
     """Whether the completion of `flight` tells the program that `earlier` is complete too."""
     if not earlier.belongs_to_python:
         return False
-    if earlier.stream is not None:  # A communicator runs its calls in order.
-        return earlier.call is not None or flight.call is not None
+    if earlier.stream is not None:
+        return True  # A communicator runs its calls in order.
     is_barrier = flight.call is not None and flight.call.op is BARRIER
     return is_barrier and raw_is_completed(earlier.work)
 

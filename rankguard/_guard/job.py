@@ -17,6 +17,7 @@ from rankguard._chaos.selection import random_seed
 from rankguard._finding import Problem
 from rankguard._guard.lane import Lane
 from rankguard._intercept import backends
+from rankguard._reporting.faults import report_fault
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import Settings
 from rankguard._site import Site
@@ -106,7 +107,17 @@ class Job:
             lane.refusal = "the group was not made by torch.distributed, or has been destroyed"
             return lane  # Not kept: nothing would tell us when to let go of it.
 
-        lane = Lane(Group(group.group_name, group.rank(), tuple(ranks)))
+        rank = list(ranks).index(self._rank) if self.roster else group.rank()
+        lane = Lane(Group(group.group_name, rank, tuple(ranks)))
+        try:
+            lane = self._equip(lane, group, device_type)
+        except Exception as error:
+            report_fault(error)
+            lane.refusal = lane.reason = reasons.INTERNAL_ERROR
+        self._lanes[group, device_type] = lane
+        return lane
+
+    def _equip(self, lane: Lane, group: Any, device_type: str) -> Lane:
         has_backend = device_type in backends.device_types_of(group)
         backend = backends.backend_of(group, device_type) if has_backend else None
         kind = backends.kind_of(backend) if has_backend else f"none for {device_type}"
@@ -123,8 +134,7 @@ class Job:
             lane.refusal = self._why_unannounced
         else:
             lane.prepare(backend, self._store_name(lane), self.roster, self._settings)
-            self.shares_communicators |= bool(lane.channel and lane.channel.shares_communicator)
-        self._lanes[group, device_type] = lane
+            self.shares_communicators |= lane.shares_communicator
         return lane
 
     def _store_name(self, lane: Lane) -> str:

@@ -49,10 +49,9 @@ def _measure(flight: Flight, call: Call) -> None:
 def _judge(flight: Flight, call: Call) -> None:
     lane, check, outbox = flight.lane, flight.check, flight.lane.outbox
     # Under `log`, an accelerator's host must not wait for its device.
-    shared = lane.channel is not None and lane.channel.shares_communicator
-    block = not shared or reporter.settings.action != "log"
-    if hears_from_senders(call) and (lane.connected or call.route.pattern is not SCATTER):
-        if outbox is not None:
+    block = not lane.shares_communicator or reporter.settings.action != "log"
+    if hears_from_senders(flight, call) and (lane.connected or call.route.pattern is not SCATTER):
+        if outbox is not None and flight.exchanges:
             outbox.follow(flight.exchanges, block, check)
         if lane.kind == "gloo" and not call.route.pattern.rooted:
             lane.note_all_arrived()  # On NCCL, a wait says nothing about the other hosts.

@@ -36,6 +36,8 @@ class Lane:
         # Held from a payload's launch to its tag's, so that threads cannot reorder the two.
         self.launching = threading.RLock()
         self.channel: Channel | None = None
+        # Whether tags use the program's communicator, whose calls run in order on a stream.
+        self.shares_communicator = False
         self._agreement: Agreement | None = None
 
     def prepare(self, backend: Any, name: str, roster: Roster, settings: Settings) -> None:
@@ -52,6 +54,7 @@ class Lane:
                 private_gloo(backend, roster.store_for(name), group.rank, group.size)
             )
         else:
+            self.shares_communicator = True
             self.channel = DeviceChannel(backend, group.rank, group.size, settings.batch)
 
     @property

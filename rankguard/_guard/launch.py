@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import torch
 
 from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, Call, tensors_of
@@ -23,7 +23,7 @@ from rankguard._tags.readings import capturing_graph, current_stream
 
 def launch_call(call: Call, launch: Launch, job: Job, flights: Flights) -> Flight | None:
     """Returns a flight if there is anything to do once the call completes."""
-    lane = job.lane_for(call.process_group, call.device.type)
+    lane = job.lane_for(call.process_group, call.device_type)
     tally = reporter.count_call(lane.group.name, call.site, call.op.name)
     if deferred := reason_nothing_runs(call, lane):
         tally.skipped[deferred] += 1
@@ -40,21 +40,21 @@ def launch_call(call: Call, launch: Launch, job: Job, flights: Flights) -> Fligh
             flight.drop_outputs(reasons.FAILED)  # Torch sent nothing, so neither do we.
             raise
         if flight.check is not None:
-            with quiet():
+            with contained, quiet():
                 _after_payload(flight, call, flight.check, job)
     return flight
 
 
 def reason_nothing_runs(call: Call, lane: Lane) -> str | None:
     """NCCL requires all ranks, or none, to be capturing or coalescing."""
-    if lane.channel is not None and lane.channel.shares_communicator and inside_window():
+    if lane.shares_communicator and inside_window():
         return reasons.COALESCING
-    return reasons.GRAPH_CAPTURE if capturing_graph(call.device) else None
+    return reasons.GRAPH_CAPTURE if capturing_graph(call.device_type) else None
 
 
-def hears_from_senders(call: Call) -> bool:
+def hears_from_senders(flight: Flight, call: Call) -> bool:
     """Whether completion proves that the senders have arrived. An empty call may skip the wire."""
-    return call.op is BARRIER or any(tensor.numel() for tensor in tensors_of(call.outputs))
+    return any(map(torch.Tensor.numel, flight.written)) or call.op is BARRIER
 
 
 def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights: Flights) -> None:
@@ -74,11 +74,11 @@ def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights:
         if call.fault is None:
             if not call.blocking:
                 call.outputs = [chunks.detached() for chunks in call.outputs]
-            flight.written = list(tensors_of(call.outputs))
+            flight.written = tensors_of(call.outputs)
             input_ready = not flights.by_work or _settle_overlaps(flight, call, flights)
             if flight.check is not None and lane.channel is not None and input_ready:
                 note_arguments(flight.check, call, lane.channel)
-            if lane.channel is not None and lane.channel.shares_communicator:
+            if lane.shares_communicator:
                 flight.stream = current_stream(call.device)
             if job.injector is not None and family == "gather" and call.outputs:
                 _plan_chaos(flight, call, tally, job)
@@ -119,8 +119,10 @@ def _after_payload(flight: Flight, call: Call, check: Check, job: Job) -> None:
     lane = flight.lane
     lane.sequence += 1
     check.letter.sequence = check.evidence.sequence = lane.sequence
+    if lane.kind == "nccl":
+        lane.note_all_arrived()  # The launch needed a communicator, and making one is a barrier.
     if lane.outbox is None:
-        lane.decide_at_call(lambda: _await_members(call, flight.work))
+        lane.decide_at_call(lambda: _await_members(flight, call))
     if lane.outbox is not None:
         flight.exchanges = lane.outbox.post(check, call)
     elif lane.refusal is None:
@@ -131,14 +133,12 @@ def _after_payload(flight: Flight, call: Call, check: Check, job: Job) -> None:
             job.warn_inactive(lane, call.op.name, call.site)
 
 
-def _await_members(call: Call, work: Any) -> bool:
-    if not (call.blocking and not call.route.pattern.rooted and hears_from_senders(call)):
+def _await_members(flight: Flight, call: Call) -> bool:
+    if not (call.blocking and not call.route.pattern.rooted and hears_from_senders(flight, call)):
         return False
     try:
-        if work is not None:
-            raw_wait(work)
-        if call.device.type != "cpu":
-            current_stream(call.device).synchronize()
+        if flight.work is not None:
+            raw_wait(flight.work)
     except RuntimeError:
         return False  # The program's own wait will raise it again.
     return True

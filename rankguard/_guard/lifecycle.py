@@ -151,10 +151,10 @@ class Lifecycle:
             for flight in self._calls.flights.all():
                 if flight.lane in lanes:
                     self._calls.flights.abandon(flight, reasons.NEVER_WAITED)
-            healthy = [lane.outbox for lane in lanes if lane.outbox and not lane.has_failed]
-            for outbox in healthy:
+            healthy = {lane.outbox: lane for lane in lanes if lane.outbox and not lane.has_failed}
+            for outbox, lane in healthy.items():
                 # On the program's communicator, a message that no peer answers would hang it.
-                if not outbox.channel.shares_communicator:
+                if not lane.shares_communicator:
                     outbox.send_all(asynchronous=True)
             deadline = time.monotonic() + _GRACE_SECONDS
             for outbox in healthy:

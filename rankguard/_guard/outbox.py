@@ -15,6 +15,8 @@ from rankguard._guard.respond import Responder
 from rankguard._reporting.faults import report_fault
 from rankguard._tags.channel import Channel, TagsLost, Transfer
 
+_POLL_ABOVE = 32
+
 
 @dataclass(slots=True, eq=False)
 class Exchange:
@@ -51,6 +53,8 @@ class Outbox:
         queue.append(check)
         self._queued += 1
         self._device = call.device
+        if len(self._travelling) > _POLL_ABOVE:
+            self.poll()  # A program that only uses futures gives us no other moment.
         if not call.route.pattern.rooted and self._queued >= self._batch:
             return self.send_all(call.stream_async)
         if len(queue) == self._batch:

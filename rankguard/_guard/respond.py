@@ -11,6 +11,7 @@ from rankguard._checks.slots import check_own_slot, check_slots
 from rankguard._checks.verdict import judge
 from rankguard._finding import Problem, RankGuardError, error_for
 from rankguard._guard.check import Check
+from rankguard._intercept.runtime import below_autograd
 from rankguard._reasons import DAMAGED_TAGS
 from rankguard._reorder import can_reorder, inverse, reorder
 from rankguard._reporting.ledger import PERMUTED
@@ -104,5 +105,6 @@ class Responder:
 def _repair(problem: Problem, outputs: Parts) -> bool:
     if not (problem.repairable and outputs and can_reorder(outputs)):
         return False
-    reorder(outputs, inverse(cast("tuple[int, ...]", problem.recovered_ranks)))
+    with below_autograd():
+        reorder(outputs, inverse(cast("tuple[int, ...]", problem.recovered_ranks)))
     return True

@@ -42,7 +42,11 @@ def name_of(group: Any) -> str:
 
 
 def describe(group: Any) -> Group:
-    return Group(name_of(group), group.rank(), global_ranks_of(group) or tuple(range(group.size())))
+    ranks = global_ranks_of(group)
+    if ranks is None:
+        return Group(name_of(group), group.rank(), tuple(range(group.size())))
+    # Newer versions of `group.rank()` ask the backend, whose rank table is what is in doubt.
+    return Group(name_of(group), ranks.index(dist.get_rank()), ranks)
 
 
 def object_device(group: Any) -> str:
@@ -65,12 +69,18 @@ def backend_of(group: Any, device_type: str) -> Any:
 
 def kind_of(backend: Any) -> str:
     """`gloo`, `nccl`, `fake`, or the name of a backend that we do not know."""
-    if isinstance(backend, _c10d.ProcessGroupGloo):
-        return "gloo"
     if "FakeProcessGroup" in type(backend).__name__:
         return "fake"
     name = str(backend.name()).lower()
-    return next((kind for kind in ("nccl", "fake") if name.startswith(kind)), name)
+    if isinstance(backend, _c10d.ProcessGroupGloo):
+        kind = "gloo"
+    elif name.startswith("nccl"):
+        kind = "nccl"
+    else:
+        return f"{name} in Python" if name == "gloo" else name
+    # The members of such a group can change without our seeing it.
+    reconfigurable = getattr(getattr(backend, "options", None), "enable_reconfigure", False)
+    return f"a reconfigurable {kind}" if reconfigurable else kind
 
 
 def gloo_connects_lazily() -> bool:

@@ -35,6 +35,9 @@ def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
             if hasattr(module, name):
                 patches.wrap(module, name, wrapper)
 
+    known = {"group_size", "group_rank", "global_ranks_in_group", "store"}
+    if not known <= inspect.signature(_api._new_process_group_helper).parameters.keys():
+        raise AttributeError("_new_process_group_helper does not have the arguments that we know")
     # Public functions may have been imported before us. These helpers are looked up at each call.
     patches.wrap(_api, "_new_process_group_helper", _creating(listener))
     patches.wrap(_api, "_new_group_with_tag", _requesting(listener))

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup, ReduceOp, Work
+from torch.utils._pytree import tree_leaves
 
 from rankguard import _reasons as reasons
 from rankguard._call import ALL_GATHER, BARRIER, Call, Route
 from rankguard._context import unguarded
-from rankguard._intercept.listener import CallListener
+from rankguard._intercept.listener import CallListener, Launch
 from rankguard._intercept.ops import OPS, WRITING_OPS, Row
 from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import untraced
-from rankguard._intercept.sites import caller_blocks, find_site
-from rankguard._site import UNKNOWN_SITE
+from rankguard._intercept.runtime import quiet, untraced
+from rankguard._intercept.sites import caller_argument, find_site
 
 Kernel = Callable[..., Any]
+# A call's device, its type, whether the caller blocks, and whether it has a stream of its own.
+Manner = tuple[torch.device, str, bool, bool]
+Describe = Callable[[Any, bool, Manner], Call | None]
 
 _C: Any = torch._C
 _BENEATH_US = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META = _C.DispatchKey.Meta
-_CPU = torch.device("cpu")
+_CPU = torch.device("cpu"), "cpu"
 _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
@@ -59,97 +62,121 @@ def _position(op: Any, *names: str) -> int | None:
     return next(found, None)
 
 
-class _Launch:
-    """The program's own call. `redispatch` releases the GIL, without which gloo can deadlock."""
+class _Keys(NamedTuple):
+    beneath_us: Any
+    is_fake: bool
+    is_cpu: bool
 
-    __slots__ = ("_args", "_keyset", "_kwargs", "_op", "result")
 
-    def __init__(self, op: Any, keyset: Any, args: Any, kwargs: Any) -> None:
-        self._op, self._keyset, self._args, self._kwargs = op, keyset, args, kwargs
+_keys_seen: dict[int, _Keys] = {}
 
-    def run(self) -> Any:
-        self.result = self._op.redispatch(self._keyset & _BENEATH_US, *self._args, **self._kwargs)
-        return self.result
 
-    def __call__(self) -> Any:
-        return _work_of(self.run())
+def _read_keys(keyset: Any) -> _Keys:
+    keys = _keys_seen.get(keyset.raw_repr())
+    if keys is None:
+        keys = _Keys(keyset & _BENEATH_US, keyset.has(_META), keyset.has(_C.DispatchKey.CPU))
+        _keys_seen[keyset.raw_repr()] = keys
+    return keys
 
 
 def _work_of(result: Any) -> Any:
-    boxed = result[-1] if isinstance(result, tuple) else result
+    boxed = result[-1] if type(result) is tuple else result
     return None if boxed is None else Work.unbox(boxed)
 
 
-def _flag_reader(op: Any) -> Callable[[Any], tuple[bool, bool]]:
-    """Reads whether the caller blocks, and whether the op is asynchronous to the stream."""
-    at = _position(op, "async_op", "asyncOp")
-    if at is None:
-        return lambda args: (caller_blocks(), True)
-    # Trailing arguments that have their default are left out.
-    return lambda args: (True, False) if len(args) > at and not args[at] else (False, True)
+def _name_of(reduce_op: Any) -> str:
+    if hasattr(reduce_op, "op"):
+        return _REDUCE_OPS.get(reduce_op.op(), "")
+    # An older torch shows it only to some ranks, so it must not decide the tags' route.
+    given = caller_argument("op")
+    name = getattr(getattr(given, "op", given), "name", "")
+    return name if name in ("SUM", "AVG") else ""
 
 
-def _device_of(keyset: Any, nested: Any) -> torch.device:
-    if keyset.has(_C.DispatchKey.CPU):
-        return _CPU
-    pending = list(nested)
-    while pending and not isinstance(pending[-1], torch.Tensor):
-        pending.extend(pending.pop())
-    with _C.DisableTorchFunction():
-        return pending[-1].device if pending else _CPU
+def _device_of(nested: Any) -> tuple[torch.device, str]:
+    with quiet():
+        devices = (leaf.device for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor))
+        return next(((device, device.type) for device in devices), _CPU)
+
+
+def _call_kernel(op: Any, describe: Describe, receive: Callable[[Call, Launch], None]) -> Kernel:
+    # Unlike `get_kernel(...).call_boxed`, this releases the GIL. Gloo deadlocks otherwise.
+    redispatch = op._handle.redispatch_boxed
+    async_at = _position(op, "async_op", "asyncOp")
+
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        beneath_us, is_fake, is_cpu = _read_keys(keyset)
+        call = None
+        if not unguarded.get():
+            if async_at is None:
+                blocking, stream_async = caller_argument("async_op") is False, True
+            else:  # Trailing arguments that have their default are left out.
+                blocking = len(args) > async_at and not args[async_at]
+                stream_async = not blocking
+            device = _CPU if is_cpu else _device_of(args[:2])
+            call = describe(args, is_fake, (*device, blocking, stream_async))
+        if call is None:
+            return redispatch(beneath_us, *args, **kwargs)
+        result = None
+
+        def launch() -> Any:
+            nonlocal result
+            result = redispatch(beneath_us, *args, **kwargs)
+            return _work_of(result)
+
+        receive(call, launch)
+        return result
+
+    return kernel
 
 
 def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
     pattern = row.op.pattern
-    read_flags = _flag_reader(op)
+    plain_route = Route(pattern)
     root_at, reduce_op_at = _position(op, "root_rank"), _position(op, "reduce_op")
     if _position(op, "process_group") != 2 or pattern.rooted != (root_at is not None):
-        raise AttributeError(f"the arguments that we know in {op._schema}")
+        raise AttributeError(f"{op._schema} does not have the arguments that we know")
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        launch = _Launch(op, keyset, args, kwargs)
-        if unguarded.get():
-            return launch.run()
+    def describe(args: Any, is_fake: bool, manner: Manner) -> Call | None:
         group = ProcessGroup.unbox(args[2])
-        if keyset.has(_META):
+        if is_fake:
             listener.passed_through(row.op.name, group, find_site(), reasons.FAKE)
-            return launch.run()
-        reduce_op = _REDUCE_OPS.get(args[reduce_op_at].op(), "") if reduce_op_at else ""
-        route = Route(pattern, args[root_at] if root_at else 0, reduce_op in ("MIN", "MAX"))
-        device = _device_of(keyset, args[:2])
-        call = Call(row.op, route, group, device, UNKNOWN_SITE, *read_flags(args), reduce_op)
+            return None
+        call = Call(
+            row.op, Route(pattern, args[root_at]) if root_at else plain_route, group, *manner
+        )
+        if reduce_op_at:
+            call.reduce_op = _name_of(args[reduce_op_at])
+            call.route = Route(pattern, takes_maximum=call.reduce_op in ("MIN", "MAX"))
         try:
             call.site = find_site()
-            with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+            with quiet():
                 call.outputs, call.inputs = row.layout(args[0], args[1], group.size(), args[3:])
         except Exception as error:  # Usually arguments that torch is about to reject.
             call.fault = error
-        listener.collective(call, launch)
-        return launch.result
+        return call
 
-    return kernel
+    return _call_kernel(op, describe, listener.collective)
 
 
 def _barrier_kernel(op: Any, listener: CallListener) -> Kernel:
-    read_flags = _flag_reader(op)
+    def describe(args: Any, is_fake: bool, manner: Manner) -> Call | None:
+        if is_fake:
+            return None
+        return Call(BARRIER, Route(ALL_GATHER), ProcessGroup.unbox(args[1]), *manner)
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        launch = _Launch(op, keyset, args, kwargs)
-        if unguarded.get() or keyset.has(_META):
-            return launch.run()
-        group, device = ProcessGroup.unbox(args[1]), _device_of(keyset, args[:1])
-        call = Call(BARRIER, Route(ALL_GATHER), group, device, UNKNOWN_SITE, *read_flags(args))
-        listener.barrier(call, launch)
-        return launch.result
-
-    return kernel
+    return _call_kernel(op, describe, listener.barrier)
 
 
 def _writing_kernel(op: Any, listener: CallListener) -> Kernel:
+    is_receive = "recv" in op.name()
+
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        result = op.redispatch(keyset & _BENEATH_US, *args, **kwargs)
-        if listener.watching and not keyset.has(_META):
-            listener.write(ProcessGroup.unbox(args[1]), args[0], _work_of(result))
+        keys = _read_keys(keyset)
+        result = op.redispatch(keys.beneath_us, *args, **kwargs)
+        if listener.watching and not keys.is_fake:
+            group = None if is_receive else ProcessGroup.unbox(args[1])
+            listener.write(args[0], group, _work_of(result))
         return result
 
     return kernel
@@ -157,8 +184,9 @@ def _writing_kernel(op: Any, listener: CallListener) -> Kernel:
 
 def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
     def kernel(keyset: Any, waited: Any) -> Any:
-        result = op.redispatch(keyset & _BENEATH_US, waited)
-        if listener.watching and not keyset.has(_META):
+        keys = _read_keys(keyset)
+        result = op.redispatch(keys.beneath_us, waited)
+        if listener.watching and not keys.is_fake:
             listener.tensors_waited(waited if isinstance(waited, list) else [waited])
         return result
 

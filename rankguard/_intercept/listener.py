@@ -23,8 +23,11 @@ class CallListener(Protocol):
 
     def barrier(self, call: Call, launch: Launch) -> None: ...
 
-    def write(self, process_group: Any, tensors: Sequence[torch.Tensor], work: Any) -> None:
-        """A collective that we do not check has started to write `tensors`."""
+    def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
+        """A call that we do not check has started to write `tensors`.
+
+        A receive comes with no group, because it does not run in order with the collectives.
+        """
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
 

@@ -42,13 +42,13 @@ def _single(tensor: Tensor) -> Chunks:
 
 
 def _packed(tensor: Tensor, shapes: Sequence[Shape], even: bool) -> Chunks:
-    sizes = [math.prod(shapes[0])] * len(shapes) if even else list(map(math.prod, shapes))
-    if sum(sizes) != tensor.numel():
-        raise ValueError(f"{len(sizes)} chunks do not fill a tensor of shape {tuple(tensor.shape)}")
+    total = math.prod(shapes[0]) * len(shapes) if even else sum(map(math.prod, shapes))
+    if total != tensor.numel():
+        raise ValueError(f"{len(shapes)} chunks do not fill a tensor of shape {tensor.shape}")
     if tensor.is_contiguous():
-        return Chunks((tensor,), shapes, packed=True, even=even)
-    row = tensor.numel() // len(tensor)
-    return Chunks(tensor.split([size // row for size in sizes]), shapes, even=even)
+        return Chunks((tensor,), shapes, True, even)
+    rows = [math.prod(shape) * len(tensor) // total for shape in shapes]
+    return Chunks(tensor.detach().split(rows), shapes, False, even)
 
 
 def _like(tensor: Tensor, piece: Tensor, size: int) -> Chunks:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,7 @@ _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
 set_eval_frame = _eval_frame.set_eval_frame
 _profiling = _C._autograd._profiler_enabled
+_dispatch_modes = _C._len_torch_dispatch_stack
 
 
 def hide_from_dynamo(function: F) -> F:
@@ -40,32 +42,26 @@ def untraced(function: F) -> F:
     return cast(F, hide_from_dynamo(entry))
 
 
-class quiet:
-    """Tensor work in this block reaches no mode, default device, autograd or version counter."""
-
-    __slots__ = ("_guards", "_range")
-
-    def __enter__(self) -> None:
-        self._range = _open_range() if _profiling() else None
-        self._guards = guards = (
-            _C.DisableTorchFunction(),
-            _C._DisableTorchDispatch(),
-            _C._AutoDispatchBelowADInplaceOrView(),
-        )
-        for guard in guards:
-            guard.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
-        if self._range is not None:
-            _C._autograd._enable_record_function(True)
-            self._range.__exit__(None, None, None)
+def quiet() -> AbstractContextManager[object]:
+    """Tensor work in this block reaches no mode, default device or profiler of the program's."""
+    if _profiling() or _dispatch_modes():
+        return _quiet_while_watched()
+    return cast("AbstractContextManager[object]", _C.DisableTorchFunction())
 
 
-def _open_range() -> Any:
-    """Show our cost as one range, and keep the tags' collectives out of the trace."""
-    opened = _C._profiler._RecordFunctionFast("rankguard::check")
-    opened.__enter__()
-    _C._autograd._enable_record_function(False)
-    return opened
+def below_autograd() -> AbstractContextManager[object]:
+    """Writes in this block are like a backend's: no version counter or inference mode objects."""
+    return cast("AbstractContextManager[object]", _C._AutoDispatchBelowADInplaceOrView())
+
+
+@contextmanager
+def _quiet_while_watched() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_C.DisableTorchFunction())
+        stack.enter_context(_C._DisableTorchDispatch())
+        if _profiling():
+            # Our cost shows as one range, and the tags' collectives stay out of the trace.
+            stack.enter_context(_C._profiler._RecordFunctionFast("rankguard::check"))
+            _C._autograd._enable_record_function(False)
+            stack.callback(_C._autograd._enable_record_function, True)
+        yield

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 import xxhash
 
@@ -70,12 +72,12 @@ def find_site() -> Site:
     return cached[0]
 
 
-def caller_blocks() -> bool:
-    """Whether a `torch.distributed` function was called without `async_op`. Old ops do not say."""
+def caller_argument(name: str) -> Any:
+    """An argument of the `torch.distributed` function that made this call, which old ops lack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _within(_module(frame), _US):
         frame = frame.f_back
-    return frame is not None and _module(frame) == _C10D and frame.f_locals.get("async_op") is False
+    return frame.f_locals.get(name) if frame is not None and _module(frame) == _C10D else None
 
 
 def _frames(frame: FrameType | None) -> list[FrameType]:
@@ -116,6 +118,7 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+@lru_cache(maxsize=4096)
 def _within(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == package or module.startswith(package + ".") for package in packages)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rankguard import _reasons as reasons
 from rankguard._finding import Finding
@@ -27,11 +26,8 @@ class Stats:
     ignored: int
 
 
-class Place(NamedTuple):
-    group: str
-    site: str
-    via: str | None
-    op: str
+# A group's name, a site, its `via`, and an op.
+Place = tuple[str, str, str | None, str]
 
 
 @dataclass(slots=True)
@@ -69,9 +65,9 @@ class Ledger:
         tally = self.tallies.get(place)
         if tally is None:
             if len(self._groups) < _NAMED_GROUPS:
-                self._groups.add(place.group)
-            elif place.group not in self._groups:
-                place = place._replace(group="(other)")
+                self._groups.add(place[0])
+            elif place[0] not in self._groups:
+                place = "(other)", *place[1:]
             tally = self.tallies.setdefault(place, Tally())
         return tally
 

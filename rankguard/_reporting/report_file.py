@@ -85,11 +85,14 @@ def _finding_record(entry: Entry) -> Record:
 
 
 def _counter_records(ledger: Ledger) -> Iterator[Record]:
-    for place, tally in list(ledger.tallies.items()):
+    for (group, site, via, op), tally in list(ledger.tallies.items()):
         yield {
             "type": "counters",
-            **place._asdict(),
-            "source": _source(place.site),
+            "group": group,
+            "site": site,
+            "via": via,
+            "op": op,
+            "source": _source(site),
             "verified": tally.verified,
             "indistinguishable": tally.indistinguishable,
             "unverified": tally.unverified,

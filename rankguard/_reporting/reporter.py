@@ -15,7 +15,7 @@ from rankguard._call import Group
 from rankguard._finding import Finding, Problem
 from rankguard._reporting import log
 from rankguard._reporting.faults import contained
-from rankguard._reporting.ledger import Ledger, Place, Tally
+from rankguard._reporting.ledger import Ledger, Tally
 from rankguard._reporting.report_file import ReportFile
 from rankguard._reporting.summary import print_summary
 from rankguard._settings import Settings
@@ -71,7 +71,7 @@ class Reporter:
             print_summary(self.ledger, self._identity["rank"], self.settings.chaos)
 
     def count_call(self, group: str, site: Site, op: str) -> Tally:
-        tally = self.ledger.tally(Place(group, site.where, site.via, op))
+        tally = self.ledger.tally((group, site.where, site.via, op))
         tally.seen += 1
         return tally
 

@@ -33,8 +33,6 @@ class Transfer(Protocol):
 
 
 class Channel(Protocol):
-    # Whether tags share the program's communicator, whose calls run in order on a stream.
-    shares_communicator: bool
     broken: bool
 
     def digest(self, parts: Parts) -> Reading[list[int]]: ...

@@ -22,7 +22,6 @@ _DIGEST_WORD = HEADER.size // 8 - 1
 
 
 class DeviceChannel:
-    shares_communicator = True
     broken = False  # Never: the other ranks go on sending on this communicator.
 
     def __init__(self, backend: Any, rank: int, size: int, capacity: int) -> None:

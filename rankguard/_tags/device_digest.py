@@ -40,7 +40,7 @@ def _digests(chunks: Chunks) -> torch.Tensor:
     count = len(chunks.shapes)
     if chunks.packed and chunks.even:
         return _digest_rows(_bytes(chunks.tensors[0], count))
-    views = chunks.views()
+    views = chunks.detached().views()
     together = 1
     if len({(view.shape, view.dtype) for view in views}) == 1:
         together = max(8 * _WORDS_AT_ONCE // max(views[0].nbytes, 1), 1)
@@ -53,7 +53,7 @@ def _digests(chunks: Chunks) -> torch.Tensor:
 
 
 def _bytes(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if tensor.dtype is torch.bool:
         flat = flat.clamp(max=1)
     return flat.view(rows, len(flat) // rows)

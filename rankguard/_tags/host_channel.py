@@ -31,8 +31,9 @@ def keep_forever(value: object) -> None:
 
 class _Buffers:
     def __init__(self, sent_bytes: int, received_bytes: int) -> None:
-        self.sent = torch.zeros(sent_bytes, dtype=torch.uint8, device="cpu")
-        self.received = torch.zeros(received_bytes, dtype=torch.uint8, device="cpu")
+        with torch.inference_mode(False):  # They are written again after the caller has left it.
+            self.sent = torch.zeros(sent_bytes, dtype=torch.uint8, device="cpu")
+            self.received = torch.zeros(received_bytes, dtype=torch.uint8, device="cpu")
         self.sent_memory = memory_of(self.sent).cast("B")
         self.received_memory = memory_of(self.received)
         # Kept until the next use. If gloo's worker dropped the last reference to a Work, it would
@@ -41,8 +42,6 @@ class _Buffers:
 
 
 class HostChannel:
-    shares_communicator = False
-
     def __init__(self, rank: int, size: int, capacity: int) -> None:
         self.broken = False
         self._wire: Wire | None = None

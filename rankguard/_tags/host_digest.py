@@ -36,7 +36,9 @@ def host_digests(parts: Parts) -> list[int]:
 
 
 def _digests(chunks: Chunks) -> list[int]:
-    if not chunks.packed or not _is_plain(whole := chunks.tensors[0]):
+    if not chunks.packed:
+        return list(map(_digest, chunks.tensors))
+    if not _is_plain(whole := chunks.tensors[0]):
         return list(map(_digest, chunks.views()))
     memory = memory_of(whole)
     if chunks.even and memory:
@@ -55,7 +57,7 @@ def _digest(tensor: torch.Tensor) -> int:
     if _is_plain(tensor):
         return xxh3_64_intdigest(memory_of(tensor))
     state = xxh3_64()
-    for block in _blocks(tensor):
+    for block in _blocks(tensor.detach()):
         # A copy may turn any true byte into 1, as in a gather of an uninitialised mask.
         values = block.view(torch.uint8) != 0 if block.dtype is torch.bool else block
         plain = values.cpu().contiguous()

@@ -68,8 +68,8 @@ def current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
-def capturing_graph(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def capturing_graph(device_type: str) -> bool:
+    return device_type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def as_bytes(tensor: torch.Tensor) -> bytes:

@@ -22,7 +22,11 @@ class Precision(NamedTuple):
 def take_samples(parts: Parts) -> torch.Tensor:
     """For each chunk, its float64 values at fixed positions. The parts share the positions."""
     shares = _shares(parts)
-    columns = [_sample(chunks, share) for chunks, share in zip(parts, shares, strict=True) if share]
+    columns = [
+        _sample(chunks.detached(), share)
+        for chunks, share in zip(parts, shares, strict=True)
+        if share
+    ]
     return torch.cat(columns, dim=1)
 
 

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Lints, type-checks and tests. Arguments go to pytest.
+# With LIBRARIES=1 it also installs, and tests under, accelerate, torchmetrics and transformers.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/venv.sh
+if [ -n "${LIBRARIES:-}" ]; then
+  use_venv .venv-libraries ".[dev,libraries]"
+else
+  use_venv .venv-test ".[dev]"
+fi
+
+ruff check .
+ruff format --check .
+mypy
+pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
