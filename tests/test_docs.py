@@ -1,0 +1,67 @@
+"""The manual's examples run, and its tables are complete."""
+
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from rankguard import _reasons
+from rankguard._cli import main
+from rankguard._finding import KINDS
+from tests import routes
+from tests.jobs import ROOT, assert_clean, run_job
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def run_examples(text):
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert examples
+
+    def program(rank):
+        names = {"torch": torch, "dist": dist, "rankguard": rankguard, "rank": rank}
+        exec(compile("\n".join(examples), "example.py", "exec"), names | {"gather": routes.as_list})
+
+    return run_job(program, 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_has_an_example_that_causes_it(kind):
+    section = page("findings.md").split(f"\n## {kind}\n")[1].split("\n## ")[0]
+    assert "**Fix:**" in section
+    assert set(run_examples(section)[0].kinds) == {kind}
+
+
+def test_the_gather_with_rank_examples_hold():
+    assert_clean(run_examples(page("gather-with-rank.md")), None)
+
+
+def test_the_sample_report_is_real_output(capsys):
+    main(["report", str(ROOT / "tests" / "data" / "report-v1")])
+    assert capsys.readouterr().out in page("reports.md")
+
+
+def test_every_reason_setting_and_name_is_documented():
+    reasons = [value for name, value in vars(_reasons).items() if name.isupper()]
+    assert [reason for reason in reasons if f"`{reason}`" not in page("limits.md")] == []
+    settings = [
+        f"`RANKGUARD_{name.upper()}`" for name in inspect.signature(rankguard.enable).parameters
+    ]
+    assert [name for name in settings if name not in page("settings.md")] == []
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert [name for name in rankguard.__all__ if name not in manual] == []
+
+
+def test_every_link_leads_somewhere():
+    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            text = (path.parent / (target or path.name)).read_text()
+            headings = [
+                h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            ]
+            assert not anchor or anchor in headings, f"{path.name}: {target}#{anchor}"
