@@ -11,12 +11,10 @@ export GLOO_SOCKET_IFNAME OMP_NUM_THREADS=1 PYTHONPATH="$PWD" PYTHONWARNINGS=ign
 
 job() {
   printf '\n$ %s\n' "${*:+$* }torchrun --nproc-per-node 3 scripts/demo_job.py"
-  env "$@" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 \
-    --local-ranks-filter 0 --tee 3 --log-dir "$logs" scripts/demo_job.py 2>&1 |
-    sed -n 's/^\[default0\]://p'
+  # torchrun's own filter for ranks would mix up the order of stdout and stderr.
+  env "$@" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python \
+    sh -c '[ "$RANK" = 0 ] || exec >/dev/null 2>&1; exec python scripts/demo_job.py' 2>&1
 }
-logs=$(mktemp -d)
-trap 'rm -rf "$logs"' EXIT
 
 echo "The fault in this demo is injected: the job's transport is miswired on purpose, for large"
 echo "messages only. The model is perfect, so the right accuracy is 100%. This is rank 0's output."
