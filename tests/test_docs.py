@@ -12,7 +12,7 @@ from rankguard import _reasons
 from rankguard._cli import main
 from rankguard._finding import KINDS
 from tests import routes
-from tests.jobs import ROOT, assert_clean, run_job
+from tests.jobs import ROOT, assert_clean, run_command, run_job, torchrun
 
 
 def page(name):
@@ -37,8 +37,9 @@ def test_each_kind_has_an_example_that_causes_it(kind):
     assert set(run_examples(section)[0].kinds) == {kind}
 
 
-def test_the_gather_with_rank_examples_hold():
-    assert_clean(run_examples(page("gather-with-rank.md")), None)
+@pytest.mark.parametrize("name", ["gather-with-rank.md", "doctor.md"])
+def test_the_examples_hold(name):
+    assert_clean(run_examples(page(name)), None)
 
 
 def test_the_sample_report_is_real_output(capsys):
@@ -65,3 +66,10 @@ def test_every_link_leads_somewhere():
                 h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
             ]
             assert not anchor or anchor in headings, f"{path.name}: {target}#{anchor}"
+
+
+def test_the_readme_shows_real_output():
+    shown = (ROOT / "README.md").read_text().split("examples/evaluate.py\n")[1].split("```")[0]
+    result = run_command(*torchrun(2), ROOT / "examples" / "evaluate.py", env={"RANKGUARD": "1"})
+    assert len(lines := shown.splitlines()) == 2
+    assert set(lines) <= set((result.stdout + result.stderr).splitlines())

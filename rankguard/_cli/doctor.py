@@ -24,7 +24,8 @@ prints the report.
 examples:
   rankguard doctor
   rankguard doctor --max-bytes 1GiB --json
-  torchrun --nnodes 2 --nproc-per-node 8 --rdzv-endpoint HOST:29500 -m rankguard doctor
+  torchrun --nnodes 2 --nproc-per-node 8 --rdzv-backend c10d --rdzv-endpoint HOST:29500 \\
+    -m rankguard doctor
   srun --nodes 2 --ntasks-per-node 8 rankguard doctor
 """
 
