@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import rankguard
 
 HANG_SECONDS = 20
+SLACK = {"KiB resident": 4096, "objects": 200, "threads": 0, "descriptors": 0}
 
 
 def gather(asynchronous=False, group=None):
@@ -95,28 +97,36 @@ def resources():
     }
 
 
-def stays_flat(name, step, count, batch=1):
-    """Compares the end with the state after the first third, by which time caches are full."""
+def growth(step, count, batch):
+    """What rank 0 gains after the first third of the steps, by which time caches are full."""
+    results = multiprocessing.SimpleQueue()
 
     def program():
         for index in range(count):
             if index == count // 3:
                 dist.barrier()
+                resources()  # Its first uses grow the heap by a megabyte.
+                resources()
                 before = resources()
             step(index)
         dist.barrier()
-        growth = {key: value - before[key] for key, value in resources().items()}
-        stats = rankguard.stats()
+        after = resources()
+        dist.barrier()  # A rank that left early would take a connection off the count.
         if dist.get_rank() == 0:
-            print(f"{count:,} {name}: {stats.verified:,} verified, {stats.unverified}; {growth}")
+            results.put({key: after[key] - before[key] for key in before})
         assert not rankguard.findings()
-        assert growth["threads"] <= 0
-        assert growth["descriptors"] <= 0
-        assert growth["objects"] < 200
-        assert growth["KiB resident"] < 4096
         dist.destroy_process_group()
 
-    return job(program, batch, seconds=1800) == "clean"
+    return results.get() if job(program, batch, seconds=1800) == "clean" else None
+
+
+def stays_flat(name, step, count, batch=1):
+    """Torch keeps a little for each group that it destroys, so this too runs unguarded."""
+    plain, guarded = growth(step, count, None), growth(step, count, batch)
+    print(f"{count:,} {name}: unguarded {plain}, guarded {guarded}")
+    return bool(plain and guarded) and all(
+        guarded[key] - plain[key] <= slack for key, slack in SLACK.items()
+    )
 
 
 def gathers(scale):
