@@ -55,6 +55,8 @@ class Op(NamedTuple):
     pattern: Pattern
     input_name: str = "input"
     output_name: str = "output"
+    may_reshape: bool = False  # A rank may shape its output unlike its own input.
+    ends_in_wait: bool = False  # Gloo writes the output only when the program waits.
 
 
 BARRIER = Op("barrier", ALL_GATHER)

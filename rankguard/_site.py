@@ -7,6 +7,10 @@ import os
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+SIGNATURE_LEVELS = 6
+LEVEL_BYTES = 4
+SIGNATURE_BYTES = SIGNATURE_LEVELS * LEVEL_BYTES
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -15,7 +19,8 @@ class Site:
     where: str
     via: str | None = None
     stack: tuple[str, ...] = ()  # Innermost first, without torch's frames.
-    signature: int = 0  # The same on all hosts for the same stack, wherever it is installed.
+    # Hashes of ever more of the stack, from the inside. They do not depend on install paths.
+    signature: bytes = bytes(SIGNATURE_BYTES)
     owner: str | None = None  # The sharding library that made the call for itself.
     in_checkpoint: bool = False
     in_rooted_helper: bool = False

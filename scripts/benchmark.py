@@ -198,7 +198,7 @@ def verifier(rounds):
         row = OPS[name]
         layout, group = Layout(size, 1, windowed=False), _call.Group("0", 0, tuple(range(size)))
         outputs, inputs = row.layout(output, mine, size, ())
-        letters = (Letter(rank, 0, "", "", 1, [0], forms_of(inputs)) for rank in range(size))
+        letters = (Letter(rank, b"", "", "", 1, [0], forms_of(inputs)) for rank in range(size))
         sent = zip(letters, host_digests(outputs), strict=True)
         message = b"".join(layout.pack([letter], [[digest]], False) for letter, digest in sent)
 

@@ -158,6 +158,28 @@ def test_an_empty_gather_does_not_become_a_barrier():
     assert_clean(run_job(program, timeout=20), verified=1)
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        lambda: [dist.reduce_scatter_tensor(torch.zeros(1), torch.arange(3.0), async_op=True)],
+        lambda: [dist.all_gather(empty_slots(e), e, async_op=True) for e in torch.empty(2, 0)],
+    ],
+    ids=["reduce-scatter", "empty gathers"],
+)
+def test_a_scatter_does_not_wait_behind_tags_that_need_a_late_rank(earlier):
+    def program(rank):
+        if rank == 2:
+            dist.recv(torch.zeros(1), 1)
+        works = earlier()
+        dist.scatter(torch.zeros(1), list(torch.rand(3, 1)) if rank == 0 else None)
+        if rank == 1:
+            dist.send(torch.zeros(1), 2)
+        return len([work.wait() for work in works])
+
+    ranks = run_job(flushed(program), 3, timeout=20)
+    assert_clean(ranks, verified=ranks[0].value + 1)
+
+
 @pytest.mark.parametrize("env", SETTINGS)
 def test_an_output_may_change_once_the_program_knows_of_completion(env):
     def program(rank):
@@ -172,12 +194,17 @@ def test_an_output_may_change_once_the_program_knows_of_completion(env):
         work.wait()
 
         output, work = start_gather(rank)
+        dist.barrier(async_op=True).get_future().wait()
+        output.add_(1)
+        work.wait()
+
+        output, work = start_gather(rank)
         work.wait()
         output.untyped_storage().resize_(0)
         work.wait()
         assert work.is_completed()
 
-    assert_clean(run_job(flushed(program), env=env), 2, {"completion went through a future": 1})
+    assert_clean(run_job(flushed(program), env=env), 2, {"completion went through a future": 2})
 
 
 @pytest.mark.parametrize("env", SETTINGS)
@@ -224,6 +251,18 @@ def test_halves_of_one_buffer_may_be_in_flight_and_awaited_in_any_order():
             work.wait()
 
     assert_clean(run_job(program, env=RAISE), verified=2)
+
+
+def test_interleaved_views_of_one_buffer_may_be_in_flight_together():
+    def program(rank):
+        columns = torch.zeros(3, 4, 2).unbind(2)
+        mine = torch.ones(4) * rank
+        for work in [dist.all_gather(list(column), mine, async_op=True) for column in columns]:
+            work.wait()
+        return [column[:, 0].tolist() for column in columns]
+
+    for rank in run_job(program, 3, fault="miswired", env=REPAIR):
+        assert (rank.value, rank.stats.verified) == ([[0, 1, 2]] * 2, 2)
 
 
 def test_outputs_are_released_when_no_wait_will_come():

@@ -75,6 +75,7 @@ if not REDUCE_OP_IS_VISIBLE:
     CALLS = [
         call for call in CALLS if call not in (reduce_scatter_coalesced, reduce_scatter_functional)
     ]
+needs_all_ops = pytest.mark.skipif(not GLOO_HAS_ALL_OPS, reason="this gloo lacks the op")
 needs_reduce_op = pytest.mark.skipif(not REDUCE_OP_IS_VISIBLE, reason="this torch hides the op")
 
 
@@ -125,8 +126,9 @@ def test_uneven_and_empty_splits_and_an_output_of_another_shape(env):
         source = torch.rand(2, 5) if rank == 0 else torch.empty(0)
         output = torch.empty(2 * (rank == 1), 5)
         dist.all_to_all_single(output, source, [len(output), 0, 0], [0, len(source), 0])
+        dist.all_to_all_single(torch.empty(6), torch.rand(3, rank + 1), [1, 2, 3], [1, 1, 1])
 
-    assert_clean(run_job(program, 3, env=RAISE | env), verified=3)
+    assert_clean(run_job(program, 3, env=RAISE | env), verified=4)
 
 
 @needs_reduce_op
@@ -194,6 +196,27 @@ def test_a_barrier_does_not_complete_a_reduce_scatter_on_gloo():
     assert_clean(run_job(program, env=RAISE), verified=1)
 
 
+@needs_all_ops
+def test_a_barrier_completes_a_reduce_scatter_of_a_list():
+    def program(rank):
+        work = dist.reduce_scatter(output := torch.zeros(2048), list(chunks(rank)), async_op=True)
+        dist.barrier()
+        output.mul_(2)
+        work.wait()
+
+    assert_clean(run_job(program, env=RAISE), verified=1)
+
+
+def test_a_misorder_of_strided_tensors_is_the_backends_fault():
+    def program(rank):
+        images = torch.rand(3, 1, 2, 3, 4)
+        images = [image.contiguous(memory_format=torch.channels_last) for image in images]
+        dist.scatter(torch.empty_like(images[0]), images if rank == 0 else None)
+
+    ranks = run_job(program, 3, fault="miswired")
+    assert [rank.kinds for rank in ranks] == [[], ["order_mismatch"], ["order_mismatch"]]
+
+
 def test_families_that_are_left_out_are_counted_and_not_checked():
     def program(rank):
         for call in (scatter, all_to_all_single, reduce_scatter_tensor):
@@ -209,12 +232,20 @@ def test_groups_that_bypass_the_dispatcher_are_counted():
     def program(rank):
         raw = dist.group.WORLD._get_backend(torch.device("cpu"))
 
-        class PythonGroup(dist.ProcessGroup):
+        class Mixin:
             def allgather(self, outputs, inputs, *options):
                 return raw.allgather(outputs, inputs, *options)
 
-        for group in (raw, PythonGroup(rank, 2)):
+        class Inheriting(Mixin, dist.ProcessGroup):
+            pass
+
+        class Defining(dist.ProcessGroup):
+            allgather = Mixin.allgather
+
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        debugging = dist.new_group()._get_backend(torch.device("cpu"))
+        for group in (raw, debugging, Inheriting(rank, 2), Defining(rank, 2)):
             dist.all_gather(slots := routes.empty_slots(payload(rank)), payload(rank), group)
             assert routes.senders(slots) == (0, 1)
 
-    assert_clean(run_job(program), 0, {"group bypasses the dispatcher": 2})
+    assert_clean(run_job(program), 0, {"group bypasses the dispatcher": 4})

@@ -56,6 +56,16 @@ def test_overlapping_slots_are_an_error_once_data_is_lost(slots, env):
         assert "empty_like" in findings[0].remedy
 
 
+def test_the_parts_of_a_coalesced_gather_may_not_share_memory():
+    def program(rank):
+        output = torch.zeros(2)
+        with dist._coalescing_manager():
+            for offset in (0, 10):
+                dist.all_gather_into_tensor(output, torch.ones(1) * rank + offset)
+
+    assert summaries(findings_of(program)[0]) == [("aliased_output", "error")]
+
+
 def test_disjoint_views_and_an_input_that_is_its_own_slot_are_fine():
     def program(rank):
         buffer = torch.zeros(24)
@@ -99,6 +109,18 @@ def test_a_strided_output_of_a_scatter_is_named():
 
     [finding] = findings_of(program)[1]
     assert "This rank's `tensor` is not contiguous" in finding.remedy
+
+
+def test_a_reduce_scatter_names_another_shape_and_a_strided_input():
+    def program(rank):
+        whole = torch.arange(12.0).view((4, 3) if rank else (6, 2))
+        dist.reduce_scatter_tensor(torch.empty_like(whole.chunk(2)[0]), whole)
+        whole = torch.arange(12.0).view(4, 3)
+        dist.reduce_scatter_tensor(torch.empty(2, 3), whole.t().contiguous().t() if rank else whole)
+
+    shape, strides = findings_of(program)[0]
+    assert shape.detail == "rank 1 sent shape 2x3, which this rank reads as 3x2"
+    assert "`input` on rank 1 is not contiguous" in strides.remedy
 
 
 def exchange(mine):
@@ -161,6 +183,23 @@ def test_calls_reached_in_opposite_orders_show_both_lines(gather, env):
     assert all(line.split("/")[-1] in rank.findings[0].detail for line in rank.value)
 
 
+def test_a_crossing_is_seen_when_ranks_come_to_it_from_different_branches():
+    def labels():
+        return routes.flat(payload(0)), here()
+
+    def guesses():
+        return routes.flat(payload(1)), here()
+
+    def program(rank):
+        if rank == 0:
+            return labels()[1], guesses()[1]
+        return guesses()[1], labels()[1]
+
+    for rank in run_job(program):
+        assert rank.kinds == ["crossed_calls"]
+        assert all(line.split("/")[-1] in rank.findings[0].detail for line in rank.value)
+
+
 def test_a_rotation_of_three_calls_is_a_crossing():
     steps = [
         lambda: routes.flat(payload(0)),
@@ -180,18 +219,18 @@ def test_branches_rotating_roots_and_other_install_paths_are_no_crossing():
 
     def program(rank):
         exec(compile(source, f"/node{rank}/train.py", "exec"), installed := {})
-        mine = payload(rank)
+        mine, slots = payload(rank), routes.empty_slots(payload(rank))
         for root in (0, 1, 2, 0, 1, 2):
             if rank == 0:
                 routes.flat(mine)
             else:
                 routes.flat(mine)
             if rank == root:
-                dist.gather(mine, routes.empty_slots(mine), dst=root)
+                dist.gather(mine, slots, dst=root), dist.scatter(mine, slots, src=root)
                 dist.gather_object(rank, [None] * 3, dst=root)
                 dist.scatter_object_list([None], [1, 2, 3], src=root)
             else:
-                dist.gather(mine, dst=root)
+                dist.gather(mine, dst=root), dist.scatter(mine, src=root)
                 dist.gather_object(rank, dst=root)
                 dist.scatter_object_list([None], None, src=root)
             installed["step"](lambda mine=mine: routes.flat(mine))
@@ -233,7 +272,8 @@ def test_labels_catch_a_loop_whose_order_differs(env):
 
 @needs_fsdp
 @pytest.mark.parametrize("divergent", [True, False])
-def test_fsdp2_gathers_are_labelled_with_their_module(divergent):
+@pytest.mark.parametrize("shard_root", [True, False])
+def test_fsdp2_gathers_are_labelled_with_their_module(shard_root, divergent):
     class Branches(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -244,13 +284,14 @@ def test_fsdp2_gathers_are_labelled_with_their_module(divergent):
 
     def program(rank):
         model = Branches()
-        for module in (model.left, model.right, model):
+        for module in (model.left, model.right, model)[: 2 + shard_root]:
             fully_shard(module, mesh=DeviceMesh("cpu", [0, 1]))
         model(torch.ones(2), divergent and rank).sum().backward()
 
     findings = findings_of(program)[0]
     expected = "this rank has FSDP module 'left'; rank 1 has FSDP module 'right'"
-    assert [finding.detail for finding in findings] == [expected] * 3 * divergent
+    calls = 3 if shard_root else 2  # A root keeps its parameters for the backward pass.
+    assert [finding.detail for finding in findings] == [expected] * calls * divergent
 
 
 def test_a_sorted_rank_list_is_reported_with_both_orders():
@@ -258,13 +299,14 @@ def test_a_sorted_rank_list_is_reported_with_both_orders():
         dist.new_group([0, 2])
         dist.new_group({2, 1})
         dist.new_group(ranks=[2, 0, 1])
+        dist.new_group(reversed(range(3)))
         dist.new_subgroups_by_enumeration([[1, 0], [2]])
         if CAN_KEEP_ORDER:
             group = dist.new_group([2, 0, 1], sort_ranks=False)
             assert routes.senders(routes.as_list(payload(rank), group)) == (2, 0, 1)
 
-    first, second = findings_of(program, 3, env=RAISE)[0]
-    assert summaries([first, second]) == [("group_order", "warning")] * 2
+    first, *others = findings_of(program, 3, env=RAISE)[0]
+    assert summaries([first, *others]) == [("group_order", "warning")] * 3
     assert first.detail == "the program asked for [2, 0, 1], but slots come as [0, 1, 2]"
     assert first.site.startswith(__file__)
     assert ("sort_ranks=False" in first.remedy) == CAN_KEEP_ORDER

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Op, Route
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.selection import permutation
-from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._checks.evidence import Evidence
 from rankguard._checks.verdict import judge
+from rankguard._overlap import find_overlap
 from rankguard._reorder import inverse, reorder
 from rankguard._tags.device_digest import device_digests
 from rankguard._tags.host_digest import host_digests
@@ -41,7 +41,7 @@ def verdict_on(sent, held, pattern=ALL_GATHER, rank=0, arrival=None):
     size, layout = len(sent), Layout(len(sent), 1, pattern.dealt)
     rows = []
     for sender in arrival or range(size):
-        letter = Letter(sender, 0, "", "", 7, [0] * size, [FORM] * size)
+        letter = Letter(sender, b"", "", "", 7, [0] * size, [FORM] * size)
         row = layout.pack([letter], [sent[sender]], pattern.dealt)
         rows.append(row[rank * layout.width :][: layout.width] if pattern.dealt else row)
     group = Group("0", rank, tuple(range(size)))
@@ -170,14 +170,18 @@ tilings = st.tuples(views, st.integers(0, 6)).map(
 )
 
 
-@given(st.lists(views, min_size=2, max_size=4) | tilings)
-def test_aliasing_is_found_exactly_when_an_element_is_shared(layouts):
-    memory = torch.arange(64)
-    slots = [memory.as_strided(shape, strides, offset) for offset, shape, strides in layouts]
-    elements = [set(slot.flatten().tolist()) for slot in slots]
+@given(st.lists(views, min_size=2, max_size=4) | tilings, st.booleans())
+def test_aliasing_is_found_exactly_when_an_element_is_shared(layouts, first_is_wider):
+    memory = torch.arange(128, dtype=torch.uint8)
+    bases = [memory.view(torch.int16) if first_is_wider else memory] + [memory] * len(layouts)
+    slots = [base.as_strided(*rest, at) for base, (at, *rest) in zip(bases, layouts, strict=False)]
+    elements = [
+        set(torch.tensor(s.tolist(), dtype=s.dtype).view(torch.uint8).flatten().tolist())
+        for s in slots
+    ]
     pairs = itertools.combinations(range(len(slots)), 2)
     sharing = [(a, b) for a, b in pairs if elements[a] & elements[b]]
-    assert find_aliased_slots(listed(*slots)) in (sharing or [None])
+    assert find_overlap(slots) in (sharing or [None])
 
 
 @given(st.integers(), st.integers(2, 200))

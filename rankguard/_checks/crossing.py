@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
+from functools import lru_cache
 from typing import NamedTuple
 
+from rankguard._call import Pattern
 from rankguard._checks.evidence import Evidence
 from rankguard._finding import Problem
-from rankguard._site import Site
+from rankguard._site import LEVEL_BYTES, Site
 from rankguard._tags.layout import Tags
 from rankguard._text import short_site
 
@@ -17,60 +19,75 @@ _REMEMBERED_CALLS = 32
 class _Pairing(NamedTuple):
     sequence: int
     site: Site
-    theirs: dict[int, int]  # Each sender's site signature.
+    signatures: dict[int, bytes]  # By sender.
+
+    def mine(self, level: int) -> bytes:
+        return _levels(self.site.signature)[level]
+
+    def theirs(self, peer: int, level: int) -> bytes:
+        return _levels(self.signatures.get(peer, self.site.signature))[level]
 
 
 class CrossingWatch:
     """Different lines alone prove nothing: ranks may take different branches to one call.
 
     A crossing is a cycle. This rank was at A while a peer was at B, and is at B while that peer
-    is at A; or the same through more sites.
+    is at A; or the same through more sites. A and B are the inner parts of stacks, to any level,
+    because the ranks may have come to them from different branches.
     """
 
     def __init__(self) -> None:
-        self._mismatched: deque[_Pairing] = deque(maxlen=_REMEMBERED_CALLS)
+        self._mismatched: dict[Pattern, deque[_Pairing]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED_CALLS)
+        )
 
     def see(self, evidence: Evidence, site: Site, tags: Tags) -> Problem | None:
         if tags.sites.count(site.signature) == len(tags.sites):
             return None
         if site.in_rooted_helper and not evidence.route.pattern.rooted:
             return None  # `gather_object` all-gathers sizes, and its root may rotate.
+        history = self._mismatched[evidence.route.pattern]
         now = _Pairing(evidence.sequence, site, dict(zip(tags.senders, tags.sites, strict=True)))
-        visited = {pairing.site.signature for pairing in self._mismatched} - {site.signature}
-        for signature in visited.intersection(tags.sites):
-            peer = tags.senders[tags.sites.index(signature)]
-            if cycle := self._cycle(now, peer):
-                for pairing in cycle:
-                    self._mismatched.remove(pairing)
-                return _crossed(evidence, peer, [now, *cycle])
-        self._mismatched.append(now)
+        visited = {part for s in {p.site for p in history} for part in _levels(s.signature)}
+        visited.difference_update(_levels(site.signature))
+        for signature in dict.fromkeys(tags.sites):
+            for level, part in enumerate(_levels(signature)):
+                if part in visited:
+                    peer = tags.senders[tags.sites.index(signature)]
+                    if cycle := _cycle(history, now, peer, level):
+                        for pairing in cycle:
+                            history.remove(pairing)
+                        return _crossed(evidence, peer, level, [now, *cycle])
+        history.append(now)
         return None
 
-    def _cycle(self, now: _Pairing, peer: int) -> list[_Pairing]:
-        latest = {
-            pairing.site.signature: pairing
-            for pairing in self._mismatched
-            if pairing.theirs.get(peer, pairing.site.signature) != pairing.site.signature
-        }
-        cycle, theirs = [], now.theirs[peer]
-        while theirs != now.site.signature:
-            if theirs not in latest:
-                return []
-            cycle.append(latest.pop(theirs))
-            theirs = cycle[-1].theirs[peer]
-        return cycle
+
+@lru_cache(maxsize=1024)
+def _levels(signature: bytes) -> tuple[bytes, ...]:
+    return tuple(signature[at : at + LEVEL_BYTES] for at in range(0, len(signature), LEVEL_BYTES))
 
 
-def _crossed(evidence: Evidence, peer: int, cycle: list[_Pairing]) -> Problem:
+def _cycle(history: deque[_Pairing], now: _Pairing, peer: int, level: int) -> list[_Pairing]:
+    latest = {p.mine(level): p for p in history if p.theirs(peer, level) != p.mine(level)}
+    cycle, theirs = [], now.theirs(peer, level)
+    while theirs != now.mine(level):
+        if theirs not in latest:
+            return []
+        cycle.append(latest.pop(theirs))
+        theirs = cycle[-1].theirs(peer, level)
+    return cycle
+
+
+def _crossed(evidence: Evidence, peer: int, level: int, cycle: list[_Pairing]) -> Problem:
     stacks = [pairing.site.stack for pairing in cycle]
     # Through a shared helper, the innermost lines agree. Show the first that do not.
     depth = next(
         (i for i, lines in enumerate(zip(*stacks, strict=False)) if len(set(lines)) > 1), 0
     )
-    line = {p.site.signature: short_site((p.site.stack or [p.site.where])[depth]) for p in cycle}
+    line = {p.mine(level): short_site((p.site.stack or [p.site.where])[depth]) for p in cycle}
     steps = [
-        f"call {p.sequence} paired {line[p.site.signature]} here with {line[p.theirs[peer]]}"
-        f" on {evidence.group.describe(peer)}"
+        f"call {p.sequence} paired {line[p.mine(level)]} here with"
+        f" {line[p.theirs(peer, level)]} on {evidence.group.describe(peer)}"
         for p in sorted(cycle, key=lambda pairing: pairing.sequence)[:4]
     ]
     remedy = (

@@ -22,7 +22,7 @@ class Evidence:
     sequence: int = 0
     forms: Sequence[bytes] = ()  # How this rank reads each slot.
     precisions: Sequence[Any] = ()  # For a reduce-scatter: of each sampled position.
-    aliased: tuple[int, int] | None = None  # Two slots that share memory.
+    aliased: str | None = None  # Which outputs share memory.
     strided: Sequence[int] = ()  # The slots that are not contiguous.
 
 

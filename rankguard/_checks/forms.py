@@ -18,6 +18,7 @@ def check_forms(evidence: Evidence, tags: Tags) -> list[Problem]:
         for sender, sent, read in zip(tags.senders, tags.forms, evidence.forms, strict=True)
         if sent != read
     ]
+    reshapes = evidence.op.may_reshape and any(d[0] == evidence.group.rank for d in differences)
     # Nothing is misread in an empty chunk.
     differences = [d for d in differences if d[1].nbytes or d[2].nbytes]
     dtypes = [d for d in differences if d[1].dtype != d[2].dtype]
@@ -31,7 +32,7 @@ def check_forms(evidence: Evidence, tags: Tags) -> list[Problem]:
             " shapes that differ."
         )
         return [_problem(evidence, "shape", "error", sizes, remedy)]
-    if differences:
+    if differences and not reshapes:
         remedy = "The elements are read in another layout. Use one shape on all ranks."
         return [_problem(evidence, "shape", "warning", differences, remedy)]
     return []

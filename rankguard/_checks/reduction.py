@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rankguard import _reasons as reasons
 from rankguard._checks.evidence import Evidence, Verdict
+from rankguard._checks.strides import blame_strides
 from rankguard._finding import Problem
 
 SAMPLED_OPS = ("SUM", "AVG", "MIN", "MAX")
@@ -13,7 +14,9 @@ SAMPLED_OPS = ("SUM", "AVG", "MIN", "MAX")
 Table = Sequence[Sequence[float]]
 
 
-def check_reduction(evidence: Evidence, held: Sequence[float], reduced: Sequence[Table]) -> Verdict:
+def check_reduction(
+    evidence: Evidence, flags: Sequence[int], held: Sequence[float], reduced: Sequence[Table]
+) -> Verdict:
     """Verified only if the output fits this rank's chunk and the samples rule out all others."""
     if evidence.reduce_op not in SAMPLED_OPS:
         return Verdict([], reasons.REDUCE_OP)
@@ -27,7 +30,7 @@ def check_reduction(evidence: Evidence, held: Sequence[float], reduced: Sequence
     doctor = "Run `rankguard doctor` on these nodes."
     if not owners:
         detail = "the output is not the reduction of the chunks sent to this rank"
-        remedy = (
+        remedy = blame_strides(evidence, evidence.senders, flags) or (
             "Either the ranks gave different reduce ops, or the program wrote to this call's input"
             f" or output while it was in flight, or the backend damaged the data. {doctor}"
         )

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from rankguard._call import SCATTER
 from rankguard._checks.aliasing import aliased_output
 from rankguard._checks.evidence import Evidence
+from rankguard._checks.strides import blame_strides
 from rankguard._finding import Problem
-from rankguard._tags.layout import EVERYONE, STRIDED, Letter, Tags, read_form, read_window
+from rankguard._tags.layout import EVERYONE, Letter, Tags, read_form, read_window
 from rankguard._text import byte_size, first_few
 
 # A chunk, as its sender and the rank that it was meant for.
@@ -42,7 +43,7 @@ def check_own_slot(evidence: Evidence, letter: Letter, held: Sequence[int]) -> P
     origins = {digest: (rank, receiver) for receiver, digest in mine.items()}
     found = {at: origins[digest] for at, digest in enumerate(held) if digest in origins}
     flags = [letter.flags[rank * evidence.route.pattern.dealt]] * len(held)
-    if found and not _strides_to_blame(evidence, [slot], flags):
+    if found and not blame_strides(evidence, [slot], flags):
         return _misordered(evidence, [found.get(at) for at in range(len(held))], list(found))
     return _corrupted(evidence, [None] * len(held), [slot], flags)
 
@@ -87,8 +88,7 @@ def _explain(
     wrong = [slot for slot, origin in enumerate(origins) if origin != (senders[slot], rank)]
     if not wrong:
         return None
-    each_once = None not in origins and len(set(origins)) == len(origins)
-    if each_once and not _strides_to_blame(evidence, wrong, flags):
+    if None not in origins and len(set(origins)) == len(origins):
         return _misordered(evidence, origins, wrong)
     return _corrupted(evidence, origins, wrong, flags)
 
@@ -105,29 +105,12 @@ def _misordered(evidence: Evidence, origins: list[Origin | None], wrong: list[in
 def _corrupted(
     evidence: Evidence, origins: list[Origin | None], wrong: list[int], flags: Sequence[int]
 ) -> Problem:
-    remedy = _strides_to_blame(evidence, wrong, flags) or (
+    remedy = blame_strides(evidence, wrong, flags) or (
         "Either the program wrote to this call's input or output while it was in flight, or the"
         f" backend damaged the data. Look for such a write first. If there is none: {_DOCTOR}."
     )
     detail = first_few(wrong, lambda slot: _describe(evidence, slot, origins[slot]))
     return Problem("content_mismatch", "error", detail, remedy, _ranks(evidence, origins))
-
-
-def _strides_to_blame(evidence: Evidence, wrong: list[int], flags: Sequence[int]) -> str | None:
-    op, group = evidence.op, evidence.group
-    for slot in wrong:
-        if flags[slot] & STRIDED:
-            index = f"[{group.rank}]" * op.input_name.endswith("list")
-            name = f"`{op.input_name}{index}` on {group.describe(evidence.senders[slot])}"
-            fix = "Send it as `.contiguous()`."
-        elif slot in evidence.strided:
-            index = f"[{slot}]" * op.output_name.endswith("list")
-            name = f"This rank's `{op.output_name}{index}`"
-            fix = "Receive into a `.contiguous()` tensor, and copy from that."
-        else:
-            continue
-        return f"{name} is not contiguous, and the backend ignores its strides. {fix}"
-    return None
 
 
 def _describe(evidence: Evidence, slot: int, origin: Origin | None) -> str:

@@ -35,7 +35,7 @@ def judge(evidence: Evidence, tags: Tags, held: Sequence[Any], reduced: Any = No
         return Verdict(problems)  # The contents cannot match, and this is why.
 
     if evidence.route.pattern.reduces:
-        verdict = check_reduction(evidence, held[0], reduced)
+        verdict = check_reduction(evidence, tags.flags, held[0], reduced)
         verdict.problems[:0] = problems
         return verdict
 

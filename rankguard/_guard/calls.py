@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, Call
+from rankguard._call import Call
 from rankguard._guard.flights import Flight, Flights
 from rankguard._guard.job import Job
 from rankguard._guard.landing import land
@@ -78,10 +78,16 @@ class CallGuard:
             self._complete(flight, waited)
 
     def lost(self, work: Any, reason: str) -> None:
+        flights = self.flights.all()
         flight = self.flights.take(work)
-        if flight is not None:
-            flight.drop_outputs(reason)
-            flight.lane.has_failed |= reason == reasons.FAILED
+        if flight is None:
+            return
+        flight.drop_outputs(reason)
+        flight.lane.has_failed |= reason == reasons.FAILED
+        if flight.is_barrier or flight.stream is not None:  # Its end shows that of earlier calls.
+            for earlier in flights[: flights.index(flight)]:
+                if earlier.lane is flight.lane:
+                    earlier.drop_outputs(reason)
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
         waited = []
@@ -141,8 +147,11 @@ def _is_implied(earlier: Flight, flight: Flight) -> bool:
         return False
     if earlier.stream is not None:
         return True  # A communicator runs its calls in order.
-    is_barrier = flight.call is not None and flight.call.op is BARRIER
-    return is_barrier and raw_is_completed(earlier.work)
+    if earlier.call is None or not flight.is_barrier:
+        return False
+    if earlier.call.route.pattern.reduces:  # Gloo never calls these complete before a wait.
+        return not earlier.call.op.ends_in_wait
+    return bool(raw_is_completed(earlier.work))
 
 
 def _on_its_own_stream(flight: Flight) -> bool:

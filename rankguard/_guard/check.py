@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from rankguard._finding import Finding
 from rankguard._reporting.ledger import Tally
 from rankguard._site import Site
 from rankguard._tags.channel import Channel, Transfer
-from rankguard._tags.layout import STRIDED, Letter, form_of, forms_of
+from rankguard._tags.layout import STRIDED, Letter, forms_of
 from rankguard._tags.readings import Reading
 from rankguard._tags.samples import precisions_of, take_samples, to_be_reduced
 
@@ -59,10 +58,10 @@ def note_arguments(check: Check, call: Call, channel: Channel) -> None:
     evidence, letter, pattern = check.evidence, check.letter, call.route.pattern
     flags = [0]
     if pattern.reduces:
-        size = evidence.group.size
-        total = sum(math.prod(shape) for chunks in call.inputs for shape in chunks.shapes)
-        forms = [form_of(call.inputs[0].tensors[0].dtype, (total,))]
-        evidence.forms, evidence.precisions = forms * size, precisions_of(call.outputs)
+        # Every rank gives the same shapes, so one chunk's form can stand for them all.
+        forms, flags = forms_of(call.inputs)[:1], [STRIDED * bool(_strided(call.inputs))]
+        evidence.forms, evidence.strided = forms * evidence.group.size, _strided(call.outputs)
+        evidence.precisions = precisions_of(call.outputs)
         letter.samples = channel.stage(to_be_reduced(take_samples(call.inputs), call.reduce_op))
     else:
         forms = []

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call, Span, span_of
+from rankguard._call import BARRIER, Call, Span, span_of
 from rankguard._chaos import selection
 from rankguard._guard.check import Check
 from rankguard._guard.lane import Lane
 from rankguard._guard.outbox import Exchange
 from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
+from rankguard._overlap import find_overlap
 from rankguard._reporting.ledger import Tally
 
 _MOST_FLIGHTS = 1024
@@ -41,6 +42,10 @@ class Flight:
         if self._spans is None:
             self._spans = spans_of(self.written)
         return self._spans
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.call is not None and self.call.op is BARRIER
 
     @property
     def handle_is_held(self) -> bool:
@@ -88,9 +93,10 @@ class Flights:
         if self.take(flight.work) is not None:
             flight.drop_outputs(reason)
 
-    def writing(self, tensors: Iterable[torch.Tensor]) -> list[Flight]:
+    def writing(self, tensors: Sequence[torch.Tensor]) -> list[Flight]:
         spans = spans_of(tensors)
-        return [flight for flight in self.all() if _meet(flight.spans, spans)]
+        near = (flight for flight in self.all() if _meet(flight.spans, spans))
+        return [flight for flight in near if find_overlap([*flight.written, *tensors])]
 
     def sweep(self) -> None:
         """Let go of the outputs of calls for which no wait can come any more."""

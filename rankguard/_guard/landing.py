@@ -50,7 +50,7 @@ def _judge(flight: Flight, call: Call) -> None:
     lane, check, outbox = flight.lane, flight.check, flight.lane.outbox
     # Under `log`, an accelerator's host must not wait for its device.
     block = not lane.shares_communicator or reporter.settings.action != "log"
-    if hears_from_senders(flight, call) and (lane.connected or call.route.pattern is not SCATTER):
+    if hears_from_senders(flight) and not (call.route.pattern is SCATTER and _held_up(flight)):
         if outbox is not None and flight.exchanges:
             outbox.follow(flight.exchanges, block, check)
         if lane.kind == "gloo" and not call.route.pattern.rooted:
@@ -61,3 +61,11 @@ def _judge(flight: Flight, call: Call) -> None:
             outbox.judge(check, call.outputs, block)
         if outbox.busy:
             outbox.poll()
+
+
+def _held_up(flight: Flight) -> bool:
+    """Whether a scatter's tags may be waiting for a late rank that its payload did not need."""
+    lane = flight.lane
+    if lane.shares_communicator or lane.outbox is None or not flight.exchanges:
+        return False
+    return not (lane.connected and lane.outbox.gets_its_turn(flight.exchanges[-1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, Call, tensors_of
+from rankguard._call import Call, tensors_of
 from rankguard._chaos import selection
 from rankguard._guard.check import Check, note_arguments, open_check
 from rankguard._guard.flights import Flight, Flights
@@ -52,9 +52,9 @@ def reason_nothing_runs(call: Call, lane: Lane) -> str | None:
     return reasons.GRAPH_CAPTURE if capturing_graph(call.device_type) else None
 
 
-def hears_from_senders(flight: Flight, call: Call) -> bool:
+def hears_from_senders(flight: Flight) -> bool:
     """Whether completion proves that the senders have arrived. An empty call may skip the wire."""
-    return any(map(torch.Tensor.numel, flight.written)) or call.op is BARRIER
+    return any(map(torch.Tensor.numel, flight.written)) or flight.is_barrier
 
 
 def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights: Flights) -> None:
@@ -134,7 +134,7 @@ def _after_payload(flight: Flight, call: Call, check: Check, job: Job) -> None:
 
 
 def _await_members(flight: Flight, call: Call) -> bool:
-    if not (call.blocking and not call.route.pattern.rooted and hears_from_senders(flight, call)):
+    if not (call.blocking and not call.route.pattern.rooted and hears_from_senders(flight)):
         return False
     try:
         if flight.work is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ from rankguard._reporting.faults import report_fault
 from rankguard._tags.channel import Channel, TagsLost, Transfer
 
 _POLL_ABOVE = 32
+_TURN_SECONDS = 0.1
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +78,17 @@ class Outbox:
                         self._lose(exchange)
                     else:
                         self._receive(exchange, current)
+
+    def gets_its_turn(self, exchange: Exchange) -> bool:
+        """Earlier tags may fill the backend's workers for as long as some rank is late."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        with self._lock, contextlib.suppress(TagsLost):
+            ahead = list(itertools.takewhile(lambda e: e is not exchange, self._travelling))
+            while not (all(e.transfer.arrived() for e in ahead) or exchange.transfer.arrived()):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.0005)
+        return True
 
     def judge(self, check: Check, outputs: Parts, block: bool) -> None:
         """The check's outputs are measured. Judge it as far as the tags allow."""

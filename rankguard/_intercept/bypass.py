@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -50,8 +51,9 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
             return inner(*args, **kwargs)
 
     def watch_python_group(cls: Any) -> None:
+        mixins = [base for base in cls.__mro__ if not issubclass(base, ProcessGroup)]
         for name, op in _OP_OF_METHOD.items():
-            if name in vars(cls):
+            if any(name in vars(owner) for owner in (cls, *mixins)):
                 patches.wrap(cls, name, partial(count, op))
         for subclass in cls.__subclasses__():
             watch_python_group(subclass)
@@ -69,7 +71,7 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
 
     # A ProcessGroup calls its backend from C++, so only a direct call comes through these.
     c10d = torch._C._distributed_c10d
-    for backend in (getattr(c10d, n) for n in dir(c10d) if n.startswith("ProcessGroup")):
+    for backend in (getattr(c10d, n) for n in dir(c10d) if re.match("_?ProcessGroup", n)):
         if backend is not ProcessGroup:
             for name, op in _OP_OF_METHOD.items():
                 if hasattr(backend, name):

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
 
 from rankguard._context import current_module
 from rankguard._intercept.patches import Patches
@@ -10,6 +15,8 @@ from rankguard._reporting.faults import contained
 
 # A rank that compiles or recomputes a module names it through these, and another may not.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+_root_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def install_fsdp_labels(patches: Patches) -> None:
@@ -24,10 +31,28 @@ def install_fsdp_labels(patches: Patches) -> None:
 def _labelled(wrapped: Any, param_group: Any, args: Any, kwargs: Any) -> Any:
     name = ""
     with contained:
-        path = (param_group._module_fqn or "").split(".")
+        path = (param_group._module_fqn or _root_name(param_group)).split(".")
         name = ".".join(part for part in path if part not in _WRAPPER_NAMES)
     token = current_module.set(name)
     try:
         return wrapped(*args, **kwargs)
     finally:
         current_module.reset(token)
+
+
+def _root_name(param_group: Any) -> str:
+    """FSDP has no name for a module whose parent is not sharded, but the parent has."""
+    if param_group not in _root_names:
+        _root_names[param_group] = _name_in_caller(param_group.modules[0])
+    return _root_names[param_group]
+
+
+def _name_in_caller(module: torch.nn.Module) -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, torch.nn.Module) and caller is not module:
+                return str(next((name for name, m in caller.named_modules() if m is module), ""))
+        frame = frame.f_back
+    return ""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -70,9 +71,13 @@ def _creating(listener: GroupListener) -> Wrapper:
 
 def _requesting(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        asked = args[0] if args else kwargs.get("ranks")
+        if args and isinstance(asked, Iterator):  # Torch would use it up.
+            asked, given = itertools.tee(asked)
+            args = given, *args[1:]
         group = wrapped(*args, **kwargs)
         with contained:
-            _note_request(listener, "new_group", group, args[0] if args else kwargs.get("ranks"))
+            _note_request(listener, "new_group", group, asked)
         return group
 
     return wrapper
@@ -96,8 +101,7 @@ def _splitting(listener: GroupListener) -> Wrapper:
 
 
 def _note_request(listener: GroupListener, op: str, group: Any, asked: Any) -> None:
-    # A set has no order to keep, and a generator is used up by now.
-    ordered = isinstance(asked, Iterable) and hasattr(asked, "__getitem__")
+    ordered = isinstance(asked, Iterable) and not isinstance(asked, set | frozenset)
     if ordered and isinstance(group, dist.ProcessGroup) and not _making_mesh.get():
         listener.ranks_requested(op, group, [int(rank) for rank in asked], find_site())
 

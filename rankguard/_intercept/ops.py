@@ -56,11 +56,9 @@ def _like(tensor: Tensor, piece: Tensor, size: int) -> Chunks:
     return _packed(tensor, [piece.shape] * size, even=True)
 
 
-def _split(tensor: Tensor, rows: Sequence[int], size: int, trailing: Shape) -> Chunks:
-    """A flat tensor cut along its first dimension, each chunk read as rows of shape `trailing`."""
-    row, read_row = math.prod(tensor.shape[1:]), math.prod(trailing)
-    counts = [count * row for count in rows] or [tensor.numel() // size] * size
-    shapes = [(n // read_row, *trailing) if read_row and not n % read_row else (n,) for n in counts]
+def _split(tensor: Tensor, rows: Sequence[int], size: int) -> Chunks:
+    """A flat tensor cut along its first dimension."""
+    shapes = [(count, *tensor.shape[1:]) for count in rows or [len(tensor) // size] * size]
     return _packed(tensor, shapes, even=not rows)
 
 
@@ -90,10 +88,7 @@ def _all_to_all_lists(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[
 
 
 def _all_to_all_flat(output: Tensor, source: Tensor, size: int, rest: Any) -> tuple[Parts, Parts]:
-    # A rank may shape its output unlike its input. That is its own business, so shapes are
-    # compared between inputs, unless this rank's input is an empty stand-in.
-    trailing = (source if source.numel() else output).shape[1:]
-    return (_split(output, rest[0], size, trailing),), (_split(source, rest[1], size, trailing),)
+    return (_split(output, rest[0], size),), (_split(source, rest[1], size),)
 
 
 def _reversed(gather: Layout) -> Layout:
@@ -124,13 +119,16 @@ OPS = {
     "alltoall_": Row(
         Op("all_to_all", ALL_TO_ALL, "input_tensor_list", "output_tensor_list"), _all_to_all_lists
     ),
-    "alltoall_base_": Row(Op("all_to_all_single", ALL_TO_ALL), _all_to_all_flat),
-    "reduce_scatter_": Row(Op("reduce_scatter", REDUCE_SCATTER), _reversed(_gather_lists)),
+    "alltoall_base_": Row(Op("all_to_all_single", ALL_TO_ALL, may_reshape=True), _all_to_all_flat),
+    "reduce_scatter_": Row(
+        Op("reduce_scatter", REDUCE_SCATTER, "input_list"), _reversed(_gather_lists)
+    ),
     "_reduce_scatter_base_": Row(
-        Op("reduce_scatter_tensor", REDUCE_SCATTER), _reversed(_gather_flat)
+        Op("reduce_scatter_tensor", REDUCE_SCATTER, ends_in_wait=True), _reversed(_gather_flat)
     ),
     "reduce_scatter_tensor_coalesced_": Row(
-        Op("reduce_scatter_tensor_coalesced", REDUCE_SCATTER), _reversed(_gather_flats)
+        Op("reduce_scatter_tensor_coalesced", REDUCE_SCATTER, ends_in_wait=True),
+        _reversed(_gather_flats),
     ),
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from rankguard._site import UNKNOWN_SITE, Site
+from rankguard._site import SIGNATURE_LEVELS, UNKNOWN_SITE, Site
 
 _C10D = "torch.distributed.distributed_c10d"
 _US = ("rankguard", "torch._ops")
@@ -98,12 +98,11 @@ def _read_site(frames: list[FrameType]) -> Site:
     functions = {(_module(frame), frame.f_code.co_name) for frame in beneath}
     entries = ((_module(f), f.f_code.co_name) for f in frames if not _within(_module(f), _US))
     caller = next(entries, ("", ""))
-    portable = [(os.path.basename(f.f_code.co_filename), f.f_lineno) for f in outside_torch]
     return Site(
         where=_line(site) if site else UNKNOWN_SITE.where,
         via=_line(maker) if maker and maker is not site else None,
         stack=tuple(map(_line, outside_torch)),
-        signature=xxhash.xxh3_64_intdigest(ascii(portable).encode()),
+        signature=_signature(outside_torch, own or outside_torch),
         owner=_owner(maker) if maker else None,
         in_checkpoint=any(_within(_module(frame), _CHECKPOINTING) for frame in frames),
         in_rooted_helper=any((_C10D, name) in functions for name in _ROOTED_HELPERS),
@@ -112,6 +111,14 @@ def _read_site(frames: list[FrameType]) -> Site:
         returns_handle=caller[0] == _C10D,
         waits_in_cpp=caller == _DDP_SHAPE_CHECK,
     )
+
+
+def _signature(frames: list[FrameType], own: list[FrameType]) -> bytes:
+    """A hash of the stack up to each of the program's innermost frames, and then of all of it."""
+    lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in frames]
+    ends = [frames.index(frame) + 1 for frame in own[: SIGNATURE_LEVELS - 1]]
+    ends += [len(frames)] * (SIGNATURE_LEVELS - len(ends))
+    return b"".join(xxhash.xxh32_digest(ascii(lines[:end]).encode()) for end in ends)
 
 
 def _module(frame: FrameType) -> str:

@@ -120,7 +120,7 @@ def _take(report: ProcessReport, line: bytes) -> bool:
             return False
         if record.get("version") != FORMAT_VERSION:
             raise ReportError(
-                f"{report.path} has format version {record.get('version')}, and this rankguard"
+                f"{report.path} has format version {record.get('version')!r}, and this rankguard"
                 f" reads version {FORMAT_VERSION}: upgrade rankguard to read it"
             )
     if kind not in _FIELDS:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from rankguard._call import Parts, Shape
+from rankguard._site import SIGNATURE_BYTES
 
 # Raise this with any change to the layout, the digests or the order of exchanges.
 WIRE_VERSION = 1
 
 # The sender's and receiver's group ranks, sequence number, flags, call site, form, label, FSDP
 # module and digest.
-HEADER = struct.Struct("<iiIIQ40s24s32sQ")
+HEADER = struct.Struct(f"<iiII{SIGNATURE_BYTES}s40s24s32sQ")
 _FORM = struct.Struct("<Q16s16s")
 SEQUENCE_MASK = 0xFFFFFFFF
 EVERYONE = -1
@@ -39,7 +40,7 @@ class Tags(NamedTuple):
     receivers: tuple[int, ...]
     sequences: tuple[int, ...]
     flags: tuple[int, ...]
-    sites: tuple[int, ...]
+    sites: tuple[bytes, ...]
     forms: tuple[bytes, ...]
     labels: tuple[bytes, ...]
     modules: tuple[bytes, ...]
@@ -58,7 +59,7 @@ class Letter:
     """What one rank has to say about one call. Sequences have an entry for each row of tags."""
 
     sender: int
-    site: int
+    site: bytes
     label: str
     module: str
     sequence: int = 0
