@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from rankguard._finding import Finding
@@ -57,6 +57,8 @@ def enable(
     `ValueError`, and changes nothing.
     """
     given = {name: value for name, value in locals().items() if value is not None}
+    # They are parsed again for each job, by which time an iterator would be used up.
+    given |= {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
     global _wanted
     with _lock:
         settings = load_settings(_keywords | given)

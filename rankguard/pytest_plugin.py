@@ -13,14 +13,16 @@ from typing import Any
 import pytest
 
 from rankguard._finding import KINDS
+from rankguard._reporting import log
 from rankguard._reporting.merge import MergedFinding, merge
-from rankguard._reporting.reader import ProcessReport, read_report, report_paths
+from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.render import finding_lines, write_lines
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import SettingsError, load_settings, switched_off
 from rankguard._text import plural
 
 _MARKER = "rankguard_expect"
+_PREFIX = "rankguard-pytest-"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,16 +36,25 @@ def pytest_configure(config: pytest.Config) -> None:
         kept_in = load_settings({}).report
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
-    if kept_in:
-        os.makedirs(kept_in, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="rankguard-pytest-", dir=kept_in)
-    if not kept_in:
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    folder = _make_folder(config, kept_in)
     environment = pytest.MonkeyPatch()
     environment.setenv("RANKGUARD", "1")
     environment.setenv("RANKGUARD_REPORT", folder)
     config.add_cleanup(environment.undo)
     config.pluginmanager.register(_Plugin(folder))
+
+
+def _make_folder(config: pytest.Config, kept_in: str | None) -> str:
+    if kept_in:
+        try:
+            os.makedirs(kept_in, exist_ok=True)
+            return tempfile.mkdtemp(prefix=_PREFIX, dir=kept_in)
+        except OSError as error:
+            message = f"cannot keep the reports in {kept_in}: {error.strerror}"
+            log.warning("report_unwritable", message)
+    folder = tempfile.mkdtemp(prefix=_PREFIX)
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return folder
 
 
 class _Plugin:
@@ -54,6 +65,15 @@ class _Plugin:
         self._read: dict[str, tuple[tuple[int, ...], ProcessReport]] = {}
         self._kinds_in_test: set[str] = set()
         self._totals: Counter[str] = Counter()
+        self._running = False  # A report that comes meanwhile is a subtest's.
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        self._running = True
+        try:
+            return (yield)
+        finally:
+            self._running = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -63,11 +83,11 @@ class _Plugin:
         if report.when == "setup":
             self._kinds_in_test = set()
         news = merge(self._what_is_new())
-        expected = {kind for mark in item.iter_markers(_MARKER) for kind in mark.args}
+        expected = {str(kind) for mark in item.iter_markers(_MARKER) for kind in mark.args or [""]}
         self._kinds_in_test.update(finding.first["kind"] for finding in news.findings)
         errors = [f for f in news.findings if f.is_error and f.first["kind"] not in expected]
         complaints = [_describe(finding) for finding in errors]
-        if report.when == "call" and report.passed:
+        if report.when == "call" and report.passed and not self._running:
             complaints += _unmet(expected, self._kinds_in_test)
         if complaints and report.failed:
             report.sections.append(("rankguard", "\n".join(complaints)))
@@ -103,7 +123,7 @@ class _Plugin:
             stamp = status.st_ino, status.st_mtime_ns, status.st_size
             old_stamp, old = self._read.get(path, ((), ProcessReport(path)))
             if stamp != old_stamp:
-                self._read[path] = stamp, (new := read_report(path))
+                self._read[path] = stamp, (new := next(read_reports([path])))
                 yield _since(old, new)
 
 
@@ -131,5 +151,5 @@ def _unmet(expected: set[str], seen: set[str]) -> list[str]:
     return [
         f"rankguard: {_MARKER} names {kind!r}, "
         + ("but there was no such finding" if kind in KINDS else f"not one of: {', '.join(KINDS)}")
-        for kind in sorted(expected - seen, key=str)
+        for kind in sorted(expected - seen)
     ]

@@ -10,7 +10,7 @@ import torch.distributed.nn.functional as dist_nn
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, destroy, run_job
 from tests.routes import GATHERS, payload, senders
 from tests.versions import needs_fsdp
 from tests.workloads import WORKLOADS
@@ -40,6 +40,28 @@ def test_fuzz_gives_one_permutation_on_all_ranks_and_routes(env):
     [order] = set.union(*(rank.value for rank in ranks))
     assert sorted(order) == list(IN_ORDER) != list(order)
     assert ranks[0].stats.permuted == len(names)
+
+
+def test_a_program_that_starts_two_jobs_has_one_banner_and_one_seed():
+    def program(rank, start):
+        start()
+        first = order_from(routes.flat)(rank)
+        destroy()
+        start()
+        return first == order_from(routes.flat)(rank)
+
+    ranks = run_job(program, 4, init=False, env={"RANKGUARD_CHAOS": "fuzz"})
+    assert [rank.value for rank in ranks] == [True] * 4
+    assert ranks[0].stderr.count("CHAOS MODE") == 1
+
+
+def test_sites_may_be_given_as_an_iterator():
+    def program(rank, start):
+        rankguard.enable(chaos="fuzz", chaos_sites=iter(["elsewhere.py"]))
+        start()
+        return order_from(routes.flat)(rank)
+
+    assert run_job(program, init=False)[0].value == (0, 1)
 
 
 def test_the_banner_replays_a_random_seed():

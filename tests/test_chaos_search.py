@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,6 +94,29 @@ def test_a_contrastive_loss_is_flagged_by_what_it_prints(tmp_path):
     assert (result.returncode, verdicts(sites)) == (1, {"loss": "order_dependent"})
 
 
+def test_workers_that_print_in_pieces_end_abruptly_and_have_a_real_error(tmp_path):
+    result, sites = search(
+        tmp_path,
+        """
+        def main(rank):
+            mine = torch.ones(1) * rank
+            for word in "abc":
+                print(word, end=" ", flush=True)
+                time.sleep(os.urandom(1)[0] / 1e4)
+            dist.all_gather([mine.clone()] * 2, mine)  # aliased
+            dist.all_gather(terms := slots(mine), mine)  # sum
+            dist.all_gather(positional := slots(mine), mine)  # positional
+            print(sum(terms), positional[0])
+            dist.barrier()
+            os._exit(0)
+        """,
+        size=2,
+    )
+    expected = {"aliased": "not_exercised", "sum": "independent", "positional": "order_dependent"}
+    assert verdicts(sites) == expected
+    assert "error: aliased_output in all_gather" in result.stdout
+
+
 def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_path):
     result, sites = search(
         tmp_path,
@@ -131,6 +155,14 @@ def test_an_unusable_baseline_is_no_verdict(source, reason):
     assert reason in result.stderr.splitlines()[-1]
 
 
+CANCELLING, LONG = torch.tensor([0.1, 0.2, -0.3]), torch.eye(2000)[1000]
+
+
+def test_a_value_that_cannot_be_compared_is_refused():
+    with pytest.raises(TypeError, match="cannot compare a object"):
+        _encode(object())
+
+
 def observing(value):
     encoded = json.loads(json.dumps(_encode(value)))
     return Run(0, 1.0, "", "", {("0", "x"): [encoded]}, {}, None)
@@ -162,7 +194,19 @@ def test_a_reordered_sum_is_no_difference_and_another_term_is(dtype):
         ),
         (observing(["a", "b"]), observing(["b", "a"]), True),
         (observing(torch.zeros(2, 3)), observing(torch.zeros(3, 2)), True),
-        (printing("a\nloss 0.30000001\n"), printing("loss 0.3\na\n"), False),
+        (
+            observing(torch.tensor([0, 1, 2, -3e38])),
+            observing(torch.tensor([1, 2, 0, -3e38])),
+            True,
+        ),
+        (observing(float("inf")), observing(1.0), True),
+        (observing(sum(CANCELLING)), observing(sum(CANCELLING.flip(0))), False),
+        (observing(torch.tensor(0.0)), observing(torch.tensor(1e-9)), True),
+        (observing(SimpleNamespace(w=LONG)), observing(SimpleNamespace(w=LONG.roll(9))), True),
+        (observing(torch.eye(2).to_sparse()), observing(torch.eye(2).flip(0).to_sparse()), True),
+        (printing("a\nloss 0.30000001\n"), printing("a\nloss 0.3\n"), False),
+        (printing("a\nb\n"), printing("b\na\n"), True),
+        (Run(0, 1, "a\nb\n", "", {}, {}, None), Run(0, 1, "b\na\n", "", {}, {}, None), False),
         (printing("loss 0.3\n"), printing("loss 0.31\n"), True),
         (printing("a\n", "b\n"), printing("b\n", "a\n"), True),
     ],

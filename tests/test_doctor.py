@@ -4,12 +4,15 @@ import dataclasses
 import json
 import socket
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankguard
+from rankguard._cli import main
 from rankguard._doctor.launch import _slurm_variables
 from tests import faults
 from tests.jobs import (
@@ -23,6 +26,8 @@ from tests.jobs import (
     write_program,
 )
 from tests.versions import GLOO_HAS_ALL_OPS
+
+DOCTOR = sys.executable, "-m", "rankguard", "doctor"
 
 
 def ops_run(report):
@@ -53,6 +58,7 @@ def test_both_faults_fail_every_op_and_the_threshold_is_bracketed(fault, bracket
     ranks = run_job(lambda rank: rankguard.doctor(max_bytes=1 << 15), 4, fault=fault, env=RAISE)
     report = ranks[0].value
     assert not report.ok
+    assert not report
     assert all(rank.value == report for rank in ranks)
     assert all(op.failure for op in ops_run(report))
     for op in ops_run(report)[:6]:  # The gathers and the scatter.
@@ -95,10 +101,28 @@ def test_what_cannot_run_is_skipped_and_not_passed():
         assert ("NCCL_ALGO=allgather:^NVLS" in text) == warns
 
 
-def test_alone_it_starts_its_own_processes():
-    result = run_command(
-        sys.executable, "-m", "rankguard", "doctor", "--json", "--max-bytes", "4KiB"
-    )
+def test_one_rank_gives_no_verdict_on_order():
+    [rank] = run_job(lambda rank: main(["doctor", "--max-bytes", "64"]), 1)
+    assert (rank.value, "No verdict on order" in rank.stdout) == (2, True)
+
+
+def test_alone_it_ends_its_processes_when_it_is_terminated():
+    with start_command(*DOCTOR) as process:
+        children, deadline = (
+            Path(f"/proc/{process.pid}/task/{process.pid}/children"),
+            time.time() + 60,
+        )
+        while len(workers := children.read_text().split()) < 4 and time.time() < deadline:
+            time.sleep(0.05)
+        time.sleep(0.2)
+        process.terminate()
+        process.wait(20)
+        assert [Path("/proc", pid).exists() for pid in workers] == [False] * 4
+
+
+def test_alone_it_starts_its_own_processes(tmp_path):
+    (scratch := tmp_path / "a folder, né?").mkdir()
+    result = run_command(*DOCTOR, "--json", "--max-bytes", "4KiB", env={"TMPDIR": str(scratch)})
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"]) == (0, True)
     assert [group["global_ranks"] for group in report["groups"]][:2] == [[0, 1, 2, 3], [0, 2]]

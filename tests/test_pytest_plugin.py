@@ -81,6 +81,35 @@ def test_the_test_that_had_an_error_finding_fails(pytester, monkeypatch):
     )
 
 
+def test_a_misused_marker_fails_its_test_and_an_unwritable_folder_only_warns(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("RANKGUARD_REPORT", str(pytester.makefile(".txt", "") / "reports"))
+    write_program(pytester.path, WORKER, "worker.py")
+    pytester.makepyfile(
+        """
+        import unittest, pytest, worker
+        from tests.forking import launch
+
+        @pytest.mark.rankguard_expect
+        def test_bare(): pass
+
+        @pytest.mark.rankguard_expect(["aliased_output"])
+        def test_list(): pass
+
+        class Subtests(unittest.TestCase):
+            @pytest.mark.rankguard_expect("aliased_output")
+            def test_expected_in_the_second(self):
+                for aliased in (False, True):
+                    with self.subTest(aliased):
+                        assert launch(lambda rank: worker.gather(rank, aliased), 2)
+        """
+    )
+    options = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
+    result = pytester.runpytest_subprocess(*options, timeout=120)
+    result.stdout.fnmatch_lines(["*names '', not one of: order_mismatch*", "*2 failed, 1 passed*"])
+    assert result.stderr.str().count("cannot keep the reports") == 1
+
+
 def test_the_plugin_is_not_loaded_unasked_and_says_when_it_checked_nothing(pytester):
     pytester.makepyfile("import sys\ndef test_off(): assert 'rankguard' not in sys.modules")
     quick = "-p", "no:hypothesispytest"

@@ -1,6 +1,7 @@
 """Report files, `rankguard report` and `rankguard run`."""
 
 import codecs
+import gzip
 import json
 import os
 import pty
@@ -124,6 +125,31 @@ def test_damage_is_skipped_and_named(folder, report):
     assert "no report from rank 3" in text
     assert "rank 1 ended without a summary" in text
     assert "6 times on ranks 0-1" in text
+
+
+def test_joined_files_and_other_install_paths_merge_as_before(folder, tmp_path, report):
+    before = report(folder, "--json")[1]
+    texts = [file_of(folder, rank).read_text() for rank in range(4)]
+    (tmp_path / "all.txt").write_text("".join(texts))
+    assert report(tmp_path / "all.txt", "--json")[1] == before
+    file_of(folder, 1).write_text(texts[1].replace(str(ROOT), "/elsewhere"))
+    assert [f["ranks"] for f in report(folder, "--json")[1]["findings"]] == [[0, 1, 2, 3]]
+
+
+def test_copies_and_compressed_files_are_skipped_and_named(folder, report):
+    before = report(folder, "--json")[1]
+    shutil.copytree(folder, folder / "node 2", ignore=shutil.ignore_patterns("node 2"))
+    (folder / "rank9.jsonl.gz").write_bytes(gzip.compress(file_of(folder, 0).read_bytes()))
+    after = report(folder, "--json")[1]
+    assert sorted(text[:9] for text in after["damaged"].values()) == ["is a copy"] * 4 + [
+        "is not a "
+    ]
+    assert after | {"damaged": {}} == before
+
+
+def test_a_report_says_that_chaos_was_on(tmp_path, report):
+    run_job(misordered_job, env={"RANKGUARD_REPORT": str(tmp_path), "RANKGUARD_CHAOS": "fuzz"})
+    assert "Chaos mode was on: 6 permuted, 1 left alone" in report(tmp_path)[1]
 
 
 def test_a_single_file_will_do(folder, report):
@@ -281,6 +307,11 @@ def test_run_never_passes_when_nothing_was_checked(source, status):
     result = run_command(*RANKGUARD, "run", "--", sys.executable, "-c", source)
     assert result.returncode == status
     assert "Nothing was checked" in result.stderr
+
+
+def test_run_passes_open_files_on():
+    result = run_command("bash", "-c", '"$@" run -- cat <(echo hello)', "bash", *RANKGUARD)
+    assert result.stdout == "hello\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

@@ -21,6 +21,8 @@ _TOLERANCES = {
 _GLOO_GREETING = re.compile(r"\[Gloo\] Rank|connected peer ranks")
 _DECIMAL = re.compile(r"(?<![\w.])(-?\d+\.\d+(?:[eE][-+]?\d+)?)(?![\w])")
 
+Line = tuple[list[str], list[float]]  # Its decimal numbers, and the text around them.
+
 
 def difference(baseline: Run, run: Run, tolerance: float | None) -> str | None:
     """The first thing that differs, in words, or None."""
@@ -31,9 +33,11 @@ def difference(baseline: Run, run: Run, tolerance: float | None) -> str | None:
                 return f"the observed value {name!r} changed on rank {rank}"
         return None
     for rank in sorted(baseline.printed.keys() | run.printed.keys()):
-        if not _same_text(baseline.printed.get(rank, ""), run.printed.get(rank, ""), tolerance):
+        old, new = (_lines(r.printed.get(rank, "")) for r in (baseline, run))
+        if not _same_lines(old, new, tolerance):
             return f"what rank {rank} printed changed"
-    return None if _same_text(baseline.stdout, run.stdout, tolerance) else "stdout changed"
+    old, new = (sorted(_lines(r.stdout)) for r in (baseline, run))  # Many processes share it.
+    return None if _same_lines(old, new, tolerance) else "stdout changed"
 
 
 def _same(before: Any, after: Any, tolerance: float | None) -> bool:
@@ -54,25 +58,37 @@ def _same(before: Any, after: Any, tolerance: float | None) -> bool:
 
 
 def _close(before: Sequence[float], after: Sequence[float], tolerance: float) -> bool:
-    # An element near zero may be a sum of large ones, so the largest sets the scale.
-    allowed = tolerance * max((abs(x) for x in before if math.isfinite(x)), default=0.0)
+    allowed = tolerance * _scale(before)
     return all(
-        a == b or abs(a - b) <= allowed or (math.isnan(a) and math.isnan(b))
+        a == b
+        or (math.isnan(a) and math.isnan(b))
+        or abs(a - b) <= max(allowed, tolerance * abs(a)) < math.inf
+        or (_is_residue(a, tolerance) and _is_residue(b, tolerance))
         for a, b in zip(before, after, strict=True)
     )
 
 
-def _same_text(before: str, after: str, tolerance: float | None) -> bool:
-    """The same lines in any order, with the same decimal numbers to within rounding."""
-    old, new = _lines(before), _lines(after)
+def _scale(values: Sequence[float]) -> float:
+    """An element near zero may be a sum of large ones, so the largest counts. A mask does not."""
+    sizes = sorted(abs(x) for x in values if x and math.isfinite(x))
+    return max((size for size in sizes if size <= sizes[len(sizes) // 4] * 2**20), default=0.0)
+
+
+def _is_residue(value: float, tolerance: float) -> bool:
+    """Whether it looks like what rounding leaves of terms that cancel: tiny, and with few bits."""
+    return abs(value) < tolerance and (math.frexp(value)[0] * 16).is_integer()
+
+
+def _same_lines(old: list[Line], new: list[Line], tolerance: float | None) -> bool:
+    """The same words, and the same decimal numbers to within rounding."""
     return len(old) == len(new) and all(
         words == new_words and _same({"items": numbers}, {"items": new_numbers}, tolerance)
         for (words, numbers), (new_words, new_numbers) in zip(old, new, strict=True)
     )
 
 
-def _lines(text: str) -> list[tuple[list[str], list[float]]]:
+def _lines(text: str) -> list[Line]:
     # Some versions of gloo write a greeting in pieces, which interleave.
     lines = (line for line in text.splitlines() if line.strip() and not _GLOO_GREETING.search(line))
     pieces = (_DECIMAL.split(line) for line in lines)
-    return sorted((parts[::2], list(map(float, parts[1::2]))) for parts in pieces)
+    return [(parts[::2], list(map(float, parts[1::2]))) for parts in pieces]

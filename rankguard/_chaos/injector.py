@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+from collections.abc import Callable
 from functools import lru_cache
 
 from rankguard._call import Call
@@ -17,6 +19,23 @@ from rankguard._settings import Settings
 from rankguard._tags.host_digest import host_digests
 
 _reason_to_spare = lru_cache(maxsize=4096)(selection.reason_to_spare)
+
+# By process and chaos settings. A program that starts several jobs keeps one seed, to replay all.
+_seeds: dict[tuple[object, ...], int] = {}
+
+
+def start_injector(
+    settings: Settings, share: Callable[[str, str], str], announces: bool
+) -> Injector:
+    """`share` gives every rank the same one of their proposals."""
+    key, seed = (os.getpid(), *settings.chaos_plan), settings.chaos_seed
+    if seed is None:
+        seed = int(share("seed", str(_seeds.get(key, selection.random_seed()))))
+    injector = Injector(settings, seed)
+    if announces and _seeds.get(key) != seed:
+        injector.print_banner()
+    _seeds[key] = seed
+    return injector
 
 
 class Injector:

@@ -7,10 +7,14 @@ import dataclasses
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from rankguard._settings import OBSERVE_VARIABLE
+
+STDOUT_FILE = "stdout"
 
 # The process that started a job, and its rank there. A forked child is not that rank.
 _rank_of: dict[int, int] = {}
@@ -34,8 +38,11 @@ def start_observing(rank: int) -> None:
 
     class Recorder(wrapt.ObjectProxy):  # type: ignore[type-arg]
         def write(self, text: str) -> Any:
+            if os.getpid() not in _rank_of:
+                return self.__wrapped__.write(text)
             _write({"printed": text})
-            return self.__wrapped__.write(text)
+            # In the search's own file, this would only interleave with the other ranks' text.
+            return len(text) if _is_the_searchs(self.__wrapped__) else self.__wrapped__.write(text)
 
     if not _rank_of:
         with contextlib.suppress(AttributeError):
@@ -43,6 +50,13 @@ def start_observing(rank: int) -> None:
             sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
         sys.stdout = Recorder(sys.stdout)
     _rank_of[os.getpid()] = rank
+
+
+def _is_the_searchs(stream: Any) -> bool:
+    with contextlib.suppress(AttributeError, KeyError, OSError):
+        kept = os.stat(os.path.join(os.environ[OBSERVE_VARIABLE], STDOUT_FILE))
+        return os.path.samestat(os.fstat(stream.fileno()), kept)
+    return False
 
 
 def _write(record: dict[str, Any]) -> None:
@@ -60,6 +74,7 @@ def _encode(value: Any) -> Any:
         return {"items": [value.real, value.imag]}
     if hasattr(value, "dtype") and hasattr(value, "tolist"):
         local = value.to_local() if hasattr(value, "to_local") else value
+        local = local.to_dense() if hasattr(local, "to_dense") else local
         flat = local.reshape(-1).tolist()
         if flat and isinstance(flat[0], complex):
             flat = [part for number in flat for part in (number.real, number.imag)]
@@ -67,10 +82,18 @@ def _encode(value: Any) -> Any:
         return {"array": {"dtype": dtype, "shape": list(local.shape), "values": flat}}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, SimpleNamespace):
+        value = vars(value)
     if isinstance(value, Mapping):
         value = sorted(((repr(key), item) for key, item in value.items()), key=lambda kv: kv[0])
     elif isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return {"items": [_encode(item) for item in value]}
-    return repr(value)
+    text = repr(value)
+    if not isinstance(value, bytes) and ("..." in text or " at 0x" in text):
+        raise TypeError(
+            f"rankguard.observe cannot compare a {type(value).__name__}, whose repr does not show"
+            " its contents: pass its tensors, numbers and strings"
+        )
+    return text

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankguard._chaos.observations import STDOUT_FILE
 from rankguard._reporting.merge import MergedReport, merge_path
 from rankguard._settings import OBSERVE_VARIABLE
 
@@ -39,7 +40,7 @@ def run_once(command: Sequence[str], variables: Mapping[str, str], timeout: floa
             "RANKGUARD_REPORT": folder,
             OBSERVE_VARIABLE: folder,
         }
-        out, err = Path(folder, "stdout"), Path(folder, "stderr")
+        out, err = Path(folder, STDOUT_FILE), Path(folder, "stderr")
         started = time.monotonic()
         with out.open("ab") as stdout, err.open("ab") as stderr:
             process = subprocess.Popen(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankguard._chaos import selection
 from rankguard._chaos.compare import difference
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.runs import Run, run_once
 from rankguard._reporting.ledger import PERMUTED
+from rankguard._reporting.merge import MergedFinding
 from rankguard._site import Site, glob_for
 from rankguard._text import plural
 
@@ -45,6 +46,7 @@ class Search:
     timeout: float | None
     tolerance: float | None
     progress: Callable[[str], None]
+    errors: list[MergedFinding] = field(default_factory=list)  # The guard's, in the baseline.
 
     def run(self) -> list[SiteVerdict]:
         self._runs = 0
@@ -68,6 +70,7 @@ class Search:
         runs = []
         for name in ("baseline", "baseline again"):
             runs.append(run := self._run(name, ["!*"]))
+            self.errors = [finding for finding in run.report.findings if finding.is_error]
             if run.status is None:
                 raise NoVerdict("the baseline did not finish in time: raise --timeout", run.stderr)
             if run.status:

@@ -6,16 +6,21 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from rankguard._chaos.search import GUILTY, NoVerdict, Search, SiteVerdict
 from rankguard._chaos.selection import random_seed
-from rankguard._cli.common import UsageError, add_command_argument, command_of, positive_number
-from rankguard._reporting.merge import CLEAN, FOUND
-from rankguard._reporting.render import GREEN, RED, Line, write_lines
+from rankguard._cli.common import (
+    UsageError,
+    add_command_argument,
+    command_of,
+    positive_number,
+    unwind_on_signals,
+)
+from rankguard._reporting.merge import CLEAN, FOUND, MergedFinding
+from rankguard._reporting.render import GREEN, RED, Line, finding_lines, write_lines
 from rankguard._settings import load_settings
 from rankguard._text import plural, short_site
 
@@ -77,19 +82,23 @@ def handle(arguments: argparse.Namespace) -> int:
     search = Search(
         command, seed, settings.chaos_sites, arguments.timeout, arguments.tolerance, _show_progress
     )
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Unwind, so that the run's workers are ended.
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    unwind_on_signals()
 
     # Opened first, so that a bad path does not cost a whole search.
     with open(arguments.json, "w") if arguments.json else contextlib.nullcontext() as file:
         verdicts, problem = _search(search)
         if file:
             sites = list(map(dataclasses.asdict, verdicts))
-            json.dump({"seed": seed, "sites": sites, "no_verdict": problem}, file, indent=2)
+            errors = [error.as_dict() for error in search.errors]
+            result = {"seed": seed, "sites": sites, "errors": errors, "no_verdict": problem}
+            json.dump(result, file, indent=2)
     write_lines(_lines(verdicts, conclude=not problem), sys.stdout)
-    if problem:
+    write_lines(_error_lines(search.errors), sys.stdout)
+    if problem and not search.errors:
         raise UsageError(f"no verdict: {problem}")
-    return FOUND if any(site.verdict in GUILTY for site in verdicts) else CLEAN
+    if problem:
+        _show_progress(f"rankguard: the search has no verdict: {problem}")
+    return FOUND if search.errors or any(site.verdict in GUILTY for site in verdicts) else CLEAN
 
 
 def _search(search: Search) -> tuple[list[SiteVerdict], str | None]:
@@ -106,6 +115,16 @@ def _search(search: Search) -> tuple[list[SiteVerdict], str | None]:
 
 def _show_progress(text: str) -> None:
     write_lines(iter([text]), sys.stderr)
+
+
+def _error_lines(errors: list[MergedFinding]) -> Iterator[Line]:
+    if errors:
+        yield (
+            RED,
+            f"rankguard: with nothing permuted, the guard found {plural(len(errors), 'error')}",
+        )
+    for error in errors:
+        yield from finding_lines(error)
 
 
 def _lines(verdicts: list[SiteVerdict], conclude: bool) -> Iterator[Line]:

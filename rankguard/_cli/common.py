@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
+import signal
+import sys
 from typing import Any, NoReturn
 
 
@@ -34,6 +36,13 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     if not command:
         raise UsageError("give the command to run, after `--`")
     return command
+
+
+def unwind_on_signals() -> None:
+    """So that the processes we started are ended too. What `nohup` ignores stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
 
 
 def positive_number(text: str) -> float:

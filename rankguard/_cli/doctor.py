@@ -10,9 +10,10 @@ import re
 import sys
 from typing import Any
 
-from rankguard._cli.common import UsageError
+from rankguard._cli.common import UsageError, unwind_on_signals
 from rankguard._doctor import DEFAULT_MAX_BYTES
-from rankguard._doctor.launch import examine
+from rankguard._doctor.launch import examine_locally, is_part_of_a_job
+from rankguard._doctor.results import DoctorReport
 from rankguard._reporting.merge import CLEAN, FOUND, NO_VERDICT
 from rankguard._switch import disable
 
@@ -60,14 +61,24 @@ def handle(arguments: argparse.Namespace) -> int:
     disable()  # The doctor's verdict must not rest on the guard.
     try:
         with _stdout_to_stderr():
-            rank, report = examine(arguments.max_bytes, arguments.processes)
+            rank, report = _examine(arguments.max_bytes, arguments.processes)
     except (RuntimeError, ValueError) as error:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         print(f"rankguard: error: the doctor could not finish: {reason}", file=sys.stderr)
-        return FOUND
+        return NO_VERDICT if isinstance(error, ValueError) else FOUND  # The first is bad usage.
     if rank == 0:
         print(json.dumps(report.as_dict(), indent=2) if arguments.json else report, flush=True)
-    return CLEAN if report.ok else FOUND if report.failed else NO_VERDICT
+    return FOUND if report.failed else CLEAN if report.ok and report.tested_order else NO_VERDICT
+
+
+def _examine(max_bytes: int, processes: int | None) -> tuple[int, DoctorReport]:
+    """Returns this process's rank, and the report."""
+    from rankguard._doctor.cluster import examine_job
+
+    if is_part_of_a_job():
+        return examine_job(max_bytes)
+    unwind_on_signals()
+    return 0, examine_locally(max_bytes, processes)
 
 
 @contextlib.contextmanager

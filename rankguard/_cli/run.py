@@ -14,7 +14,7 @@ from typing import Any
 
 from rankguard._cli.common import add_command_argument, add_strict_option, command_of
 from rankguard._reporting.merge import merge
-from rankguard._reporting.reader import read_report, report_paths
+from rankguard._reporting.reader import read_reports, report_paths
 from rankguard._reporting.render import report_lines, write_lines
 from rankguard._settings import FAMILIES, load_settings, variable_for
 
@@ -66,7 +66,7 @@ def handle(arguments: argparse.Namespace) -> int:
         earlier = set(report_paths(folder))  # Another run's files say nothing about this one.
         variables = {variable_for(name): value for name, value in given.items()}
         status = _run(command, variables | {"RANKGUARD": "1", "RANKGUARD_REPORT": folder})
-        report = merge(read_report(path) for path in report_paths(folder) if path not in earlier)
+        report = merge(read_reports(path for path in report_paths(folder) if path not in earlier))
     write_lines(report_lines(report), sys.stderr)
     if not report.processes:
         print(
@@ -78,7 +78,7 @@ def handle(arguments: argparse.Namespace) -> int:
 
 
 def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
-    process = subprocess.Popen(command, env={**os.environ, **variables})
+    process = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
 
     def forward(number: int, frame: object) -> None:
         # A terminal has already sent Ctrl-C to the whole foreground group.

@@ -20,12 +20,12 @@ from rankguard._intercept.groups import can_keep_rank_order
 _TIMEOUT = timedelta(minutes=5)
 
 
-def examine_job(max_bytes: int, init_method: str) -> tuple[int, DoctorReport]:
+def examine_job(max_bytes: int, store: dist.Store | None = None) -> tuple[int, DoctorReport]:
     """Run as every rank of a job. Returns this rank's number, and the report that all share."""
     joined_here = not dist.is_initialized()
     if joined_here:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group("gloo", init_method, _TIMEOUT, size, rank)
+        dist.init_process_group("gloo", None, _TIMEOUT, size, rank, store)
     rank = dist.get_rank()
     hosts, has_gpus = zip(*_from_everyone((_host(), _claim_gpu())), strict=True)
     notes = []

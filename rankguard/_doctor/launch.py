@@ -9,7 +9,6 @@ import re
 import socket
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from rankguard._doctor.results import DoctorReport
@@ -17,16 +16,12 @@ from rankguard._doctor.results import DoctorReport
 _DEFAULT_PROCESSES = 4
 
 
-def examine(max_bytes: int, processes: int | None) -> tuple[int, DoctorReport]:
-    """Returns this process's rank, and the report."""
+def is_part_of_a_job() -> bool:
+    """Under srun, this also sets the variables that torch looks for."""
     import torch.distributed as dist
 
-    from rankguard._doctor.cluster import examine_job
-
     os.environ.update(_slurm_variables())
-    if dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ):
-        return examine_job(max_bytes, "env://")
-    return 0, _examine_locally(max_bytes, processes)
+    return dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
 
 
 def _slurm_variables() -> dict[str, str]:
@@ -46,7 +41,7 @@ def _slurm_variables() -> dict[str, str]:
     }
 
 
-def _examine_locally(max_bytes: int, processes: int | None) -> DoctorReport:
+def examine_locally(max_bytes: int, processes: int | None) -> DoctorReport:
     import torch
 
     gpus = torch.cuda.device_count()
@@ -56,7 +51,7 @@ def _examine_locally(max_bytes: int, processes: int | None) -> DoctorReport:
         "spawn" if gpus or sys.platform != "linux" else "fork"
     )
     with tempfile.TemporaryDirectory(prefix="rankguard-") as folder:
-        store = Path(folder, "store").as_uri()
+        store = os.path.join(folder, "store")
         pipes = [context.Pipe(duplex=False) for _ in range(size)]
         workers = [
             context.Process(target=_work, args=(rank, size, store, max_bytes, pipes[rank][1]))
@@ -102,6 +97,6 @@ def _work(rank: int, size: int, store: str, max_bytes: int, pipe: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
-        pipe.send(examine_job(max_bytes, store)[1])
+        pipe.send(examine_job(max_bytes, torch.distributed.FileStore(store, size))[1])
     except Exception as error:
         pipe.send(f"rank {rank}: {error}")

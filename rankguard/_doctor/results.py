@@ -55,9 +55,16 @@ class DoctorReport:
         """Whether something was tested, and nothing failed."""
         return not self.failed and any("ok" in op.statuses for g in self.groups for op in g.ops)
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def failed(self) -> bool:
         return any(op.failure for group in self.groups for op in group.ops)
+
+    @property
+    def tested_order(self) -> bool:
+        return any(len(group.global_ranks) > 1 for group in self.groups)
 
     @property
     def warnings(self) -> list[str]:
@@ -77,14 +84,16 @@ class DoctorReport:
         for group in self.groups:
             lines += ["", *_table(group), *_explanations(group)]
         lines += ["", *self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
-        lines.append(
-            "FAILED: do not trust collectives on these nodes."
-            if self.failed
-            else "Passed: every byte arrived in its place."
-            if self.ok
-            else "No verdict: nothing could be tested."
-        )
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(printable, [*lines, self._verdict()]))
+
+    def _verdict(self) -> str:
+        if self.failed:
+            return "FAILED: do not trust collectives on these nodes."
+        if not self.ok:
+            return "No verdict: nothing could be tested."
+        if not self.tested_order:
+            return "No verdict on order: that takes two ranks or more."
+        return "Passed: every byte arrived in its place."
 
 
 def _table(group: GroupResult) -> list[str]:

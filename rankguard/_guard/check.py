@@ -7,6 +7,7 @@ from typing import Any
 
 from rankguard import _reasons as reasons
 from rankguard._call import Call, Group
+from rankguard._chaos.selection import UNSEEN
 from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._checks.evidence import Evidence
 from rankguard._context import current_label, current_module
@@ -42,6 +43,8 @@ class Check:
         if not self.closed:
             self.closed = True
             self.tally.skipped[reason] += 1
+            if self.drill:
+                self.tally.chaos[UNSEEN] += 1
 
 
 def open_check(call: Call, group: Group, tally: Tally) -> Check:

@@ -12,8 +12,7 @@ import xxhash
 
 from rankguard import _reasons as reasons
 from rankguard._call import Group
-from rankguard._chaos.injector import Injector
-from rankguard._chaos.selection import random_seed
+from rankguard._chaos.injector import Injector, start_injector
 from rankguard._finding import Problem
 from rankguard._guard.lane import Lane
 from rankguard._intercept import backends
@@ -58,12 +57,7 @@ class Job:
     def configure_chaos(self, settings: Settings) -> None:
         self.injector = None
         if settings.chaos != "off" and self.roster is not None:
-            seed = settings.chaos_seed
-            if seed is None:
-                seed = int(self.roster.share("seed", str(random_seed())))
-            self.injector = Injector(settings, seed)
-            if self._rank == 0:
-                self.injector.print_banner()
+            self.injector = start_injector(settings, self.roster.share, self._rank == 0)
 
     def lanes(self, group: Any = None) -> list[Lane]:
         """The lanes of one group or of all, oldest first."""

@@ -21,7 +21,10 @@ def land(flight: Flight, job: Job) -> None:
         _measure(flight, call)
         _judge(flight, call)
         if flight.fuzz_tally is not None and job.injector is not None:
-            flight.fuzz_tally.chaos[job.injector.fuzz(call, flight.spared)] += 1
+            outcome = job.injector.fuzz(call, flight.spared)
+            flight.fuzz_tally.chaos[outcome] += 1
+            if flight.fuzz_tally.chaos[outcome] == 1:
+                reporter.save()  # The search must learn of every site, however the job ends.
     except Exception as error:
         report_fault(error)
         flight.drop_outputs(reasons.INTERNAL_ERROR)

@@ -60,9 +60,10 @@ class Responder:
             check.closed = True
             check.tally.verified += 1
             check.tally.indistinguishable += verdict.indistinguishable
-        if check.drill:
-            sound = not verdict.unverified and all(p.severity != "error" for p in problems)
-            check.tally.chaos[self._drill(check, tags, held) if sound else selection.UNSEEN] += 1
+            if check.drill:
+                sound = all(problem.severity != "error" for problem in problems)
+                outcome = self._drill(check, tags, held) if sound else selection.UNSEEN
+                check.tally.chaos[outcome] += 1
         reporter.tick()
 
     def _drill(self, check: Check, tags: Any, held: list[int]) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankguard._finding import Finding
-from rankguard._reporting.reader import ProcessReport, read_report, report_paths
+from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.report_file import FORMAT_VERSION, Record
 
 CLEAN, FOUND, NO_VERDICT = 0, 1, 2
@@ -68,6 +69,10 @@ class MergedReport:
     def unverified(self) -> Counter[str]:
         return sum((place.unverified for place in self.coverage), Counter[str]())
 
+    @property
+    def chaos(self) -> Counter[str]:
+        return sum((place.chaos for place in self.coverage), Counter[str]())
+
     def exit_status(self, strict: bool) -> int:
         if any(strict or finding.is_error for finding in self.findings):
             return FOUND
@@ -89,7 +94,7 @@ class MergedReport:
 
 
 def merge_path(path: str) -> MergedReport:
-    return merge(map(read_report, report_paths(path)))
+    return merge(read_reports(report_paths(path)))
 
 
 def merge(reports: Iterable[ProcessReport]) -> MergedReport:
@@ -129,7 +134,10 @@ def site_order(site: str) -> tuple[str, int]:
 
 def _add_finding(findings: dict[tuple[object, ...], MergedFinding], record: Record) -> None:
     marks = bool(record.get("injected")), bool(record.get("ignored"))
-    key = record["kind"], record["site"], record["severity"], marks
+    # Nodes may keep the same program in different folders.
+    source = str(record.get("source") or "")
+    site = os.path.basename(record["site"]) if source else record["site"]
+    key = record["kind"], site, source, record["severity"], marks
     finding = findings.get(key) or findings.setdefault(key, MergedFinding(record))
     if record["time"] < finding.first["time"]:
         finding.first = record

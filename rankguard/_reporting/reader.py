@@ -5,13 +5,14 @@ from __future__ import annotations
 import codecs
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankguard._reporting.report_file import FORMAT_NAME, FORMAT_VERSION, Record
+from rankguard._reporting.report_file import DRAFT_SUFFIX, FORMAT_NAME, FORMAT_VERSION, Record
 from rankguard._text import plural, ranges
 
+_SUFFIX = ".jsonl"
 _NONE = type(None)
 # The fields that a reader relies on. Any others are carried along, or ignored.
 _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
@@ -62,7 +63,7 @@ class ProcessReport:
 
 
 def report_paths(path: str) -> Iterator[str]:
-    """The file itself, or every `*.jsonl` beneath the folder, each once."""
+    """The file itself, or every `*.jsonl*` beneath the folder but drafts, each once."""
     if not os.path.exists(path):
         raise ReportError(f"{path} does not exist")
     if not os.path.isdir(path):
@@ -80,34 +81,46 @@ def report_paths(path: str) -> Iterator[str]:
 
     for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
         subfolders[:] = [name for name in sorted(subfolders) if is_new(os.path.join(folder, name))]
-        files = (os.path.join(folder, n) for n in sorted(names) if n.lower().endswith(".jsonl"))
-        yield from filter(is_new, files)
+        names = [n for n in names if _SUFFIX in n.lower() and not n.endswith(DRAFT_SUFFIX)]
+        yield from filter(is_new, (os.path.join(folder, name) for name in sorted(names)))
 
 
-def read_report(path: str) -> ProcessReport:
-    report = ProcessReport(path)
-    try:
-        with open(path, "rb") as file:
-            data = file.read()
-    except OSError as error:
-        report.damage = f"cannot be read ({error.strerror})"
-        return report
+def read_reports(paths: Iterable[str]) -> Iterator[ProcessReport]:
+    """A shared folder may have been copied from every node, so a file's copies are skipped."""
+    originals: dict[tuple[str, int], str] = {}
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                data = file.read()
+        except OSError as error:
+            yield ProcessReport(path, damage=f"cannot be read ({error.strerror})")
+            continue
+        name = os.path.basename(path).partition(_SUFFIX)[0]
+        original = originals.setdefault((name, hash(data)), path)
+        if original == path:
+            yield from _parse(path, data)
+        else:
+            yield ProcessReport(path, damage=f"is a copy of {original}")
+
+
+def _parse(path: str, data: bytes) -> list[ProcessReport]:
+    """One report, unless several were joined with `cat`."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", errors="replace").encode()
-
-    bad = [
-        n for n, line in enumerate(data.splitlines(), 1) if line.strip() and not _take(report, line)
-    ]
-    if not report.is_ours:
-        report.damage = "is not a rankguard report" if data.strip() else "is empty"
+    reports = [first := ProcessReport(path)]
+    lines = enumerate(data.splitlines(), 1)
+    bad = [number for number, line in lines if line.strip() and not _take(reports, line)]
+    if not first.is_ours:
+        first.damage = "is not a rankguard report" if data.strip() else "is empty"
     elif bad:
-        report.damage = f"has {plural(len(bad), 'damaged line')} ({ranges(bad[:20])})"
-    elif report.header is None:
-        report.damage = "has no header"
-    return report
+        first.damage = f"has {plural(len(bad), 'damaged line')} ({ranges(bad[:20])})"
+    elif first.header is None:
+        first.damage = "has no header"
+    return reports
 
 
-def _take(report: ProcessReport, line: bytes) -> bool:
+def _take(reports: list[ProcessReport], line: bytes) -> bool:
+    report = reports[-1]
     try:
         record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -116,7 +129,7 @@ def _take(report: ProcessReport, line: bytes) -> bool:
     if not isinstance(kind, str):
         return False
     if kind == "header":
-        if record.get("format") != FORMAT_NAME:
+        if record.get("format") != FORMAT_NAME or record.get("version") is None:
             return False
         if record.get("version") != FORMAT_VERSION:
             raise ReportError(
@@ -128,7 +141,9 @@ def _take(report: ProcessReport, line: bytes) -> bool:
     if not all(isinstance(record.get(name), types) for name, types in _FIELDS[kind].items()):
         return False
     if kind == "header":
-        report.header = record
+        if report.is_ours:
+            reports.append(ProcessReport(report.path))
+        reports[-1].header = record
     elif kind == "finding":
         record["host"] = str(record.get("host") or (report.header or {}).get("host", "?"))
         report.findings.append(record)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, TextIO
 
+from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding, MergedReport
-from rankguard._reporting.summary import with_reasons
+from rankguard._reporting.summary import chaos_summary, with_reasons
 from rankguard._text import first_few, plural, printable, ranges, short_site
 
 RED, YELLOW, GREEN = "31", "33", "32"
@@ -50,6 +51,8 @@ def report_lines(report: MergedReport) -> Iterator[Line]:
         first = finding.first
         times = plural(finding.count, "time")
         yield f"Ignored: {first['kind']} at {short_site(first['site'])}, {times}"
+    if chaos := report.chaos:
+        yield YELLOW, f"Chaos mode was on: {chaos_summary(chaos.pop(PERMUTED, 0), chaos)}."
     if report.missing_ranks:
         yield YELLOW, f"Missing: no report from {_ranks(report.missing_ranks)}."
     if report.unfinished_ranks:

@@ -16,6 +16,7 @@ from rankguard._reporting.ledger import Entry, Ledger
 
 FORMAT_NAME = "rankguard-report"
 FORMAT_VERSION = 1
+DRAFT_SUFFIX = ".tmp"
 
 Record = dict[str, Any]
 
@@ -40,7 +41,7 @@ class ReportFile:
         records = [header, *map(_finding_record, list(ledger.entries.values()))]
         records += _counter_records(ledger)
         records += [{"type": "summary"}] * ended
-        draft = self._path + ".tmp"
+        draft = self._path + DRAFT_SUFFIX
         with self._forgiving():
             os.makedirs(self.folder, exist_ok=True)
             try:

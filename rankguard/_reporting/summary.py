@@ -17,6 +17,13 @@ def with_reasons(counts: Mapping[str, int], wording: str) -> str:
     return f"{sum(counts.values()):,} {wording}" + (f" ({reasons})" if reasons else "")
 
 
+def chaos_summary(permuted: int, left_alone: Mapping[str, int]) -> str:
+    text = f"{permuted:,} permuted, {with_reasons(left_alone, 'left alone')}"
+    return (
+        text if permuted else f"{text}; warning: nothing was permuted, so this run tested nothing"
+    )
+
+
 def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
     """Rank 0 always speaks. Another rank does so only to count repeats that it did not log."""
     stats = ledger.stats()
@@ -35,8 +42,5 @@ def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
     if stats.ignored:
         parts.append(f"{plural(stats.ignored, 'finding')} ignored")
     if chaos != "off":
-        parts.append(f"chaos: {stats.permuted:,} permuted")
-        parts[-1] += f", {with_reasons(stats.left_alone, 'left alone')}"
-        if not stats.permuted:
-            parts.append("warning: nothing was permuted, so this run tested nothing")
+        parts.append(f"chaos: {chaos_summary(stats.permuted, stats.left_alone)}")
     log.notice("summary", "; ".join(parts), rank=rank, findings=found, **dataclasses.asdict(stats))

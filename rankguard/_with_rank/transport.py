@@ -54,8 +54,10 @@ def gather_tagged(
     tally = reporter.count_call(group.name, find_site(), op)
     if slots is None:
         tally.skipped[reasons.NOT_ROOT] += 1
+        reporter.tick()
         return None
     tally.verified += 1
+    reporter.tick()
     heads = bytes_of(slots[:, :head_bytes])
     envelopes = [unpack(heads[at : at + head_bytes]) for at in range(0, len(heads), head_bytes)]
     tensors = []
@@ -72,7 +74,8 @@ def _validate(op: str, tensor: object) -> None:
         raise TypeError(
             f"{op} takes a tensor, not {type(tensor).__name__}: use gather_objects_with_rank"
         )
-    if tensor.layout is not torch.strided or tensor.is_quantized or hasattr(tensor, "to_local"):
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not is_dense or hasattr(tensor, "to_local"):
         raise TypeError(
             f"{op} takes a plain dense tensor: use to_dense, dequantize or to_local first"
         )
