@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -16,14 +17,15 @@ View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 
 def find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
     """The places of two tensors that have an element in common."""
-    spans = sorted([(*span_of(tensor), slot) for slot, tensor in enumerate(tensors)])
-    if all(left[1] <= right[0] for left, right in itertools.pairwise(spans)):
+    spans = list(map(span_of, tensors))
+    starts, ends = zip(*sorted(spans), strict=True)
+    if all(map(operator.le, ends, starts[1:])):
         return None
     # Views whose spans overlap may still be disjoint, like the columns of a matrix.
     unit = min(tensor.element_size() for tensor in tensors)
     clusters: list[list[View]] = []
     base = reach = 0
-    for start, end, slot in spans:
+    for (start, end), slot in sorted(zip(spans, itertools.count())):
         if start >= reach:
             base = start
             clusters.append([])

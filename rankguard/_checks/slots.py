@@ -34,15 +34,17 @@ def check_own_slot(evidence: Evidence, letter: Letter, held: Sequence[int]) -> P
     if rank not in evidence.senders or letter.digests is None:
         return None
     slot, sent = evidence.senders.index(rank), letter.digests.get()
-    mine = dict(enumerate(sent)) if evidence.route.pattern.dealt else {rank: sent[0]}
-    if held[slot] == mine[rank]:
+    dealt = evidence.route.pattern.dealt
+    if held[slot] == sent[rank * dealt]:
         return None
     if evidence.aliased:
         return aliased_output(evidence, lost_data=True)
     # Only our own chunks are known yet, so the other slots are given the benefit of the doubt.
-    origins = {digest: (rank, receiver) for receiver, digest in mine.items()}
+    origins = {
+        digest: (rank, receiver) for receiver, digest in enumerate(sent, 0 if dealt else rank)
+    }
     found = {at: origins[digest] for at, digest in enumerate(held) if digest in origins}
-    flags = [letter.flags[rank * evidence.route.pattern.dealt]] * len(held)
+    flags = [letter.flags[rank * dealt]] * len(held)
     if found and not blame_strides(evidence, [slot], flags):
         return _misordered(evidence, [found.get(at) for at in range(len(held))], list(found))
     return _corrupted(evidence, [None] * len(held), [slot], flags)

@@ -15,6 +15,7 @@ _eval_frame = _C._dynamo.eval_frame
 set_eval_frame = _eval_frame.set_eval_frame
 _profiling = _C._autograd._profiler_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
+_no_function_modes: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
 def hide_from_dynamo(function: F) -> F:
@@ -44,9 +45,7 @@ def untraced(function: F) -> F:
 
 def quiet() -> AbstractContextManager[object]:
     """Tensor work in this block reaches no mode, default device or profiler of the program's."""
-    if _profiling() or _dispatch_modes():
-        return _quiet_while_watched()
-    return cast("AbstractContextManager[object]", _C.DisableTorchFunction())
+    return _quiet_while_watched() if _profiling() or _dispatch_modes() else _no_function_modes()
 
 
 def below_autograd() -> AbstractContextManager[object]:
@@ -57,7 +56,7 @@ def below_autograd() -> AbstractContextManager[object]:
 @contextmanager
 def _quiet_while_watched() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_C.DisableTorchFunction())
+        stack.enter_context(_no_function_modes())
         stack.enter_context(_C._DisableTorchDispatch())
         if _profiling():
             # Our cost shows as one range, and the tags' collectives stay out of the trace.
