@@ -14,8 +14,9 @@ from rankguard._call import Chunks, MemoryGone, Parts
 
 _BLOCK_BYTES = 1 << 20
 _PART_MULTIPLIER = 0x9E3779B97F4A7C15
-# One array type for all sizes: ctypes would make a new class for each length.
-_Memory = ctypes.c_char * (1 << 46)
+# Slicing one view of the address space is far quicker than making a view for each tensor. It starts
+# at address 1, because a view may not be null.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -23,7 +24,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     address, count = tensor.data_ptr(), tensor.nbytes
     if count and not address:
         raise MemoryGone
-    return memoryview(_Memory.from_address(address or 1))[:count]
+    return _ADDRESS_SPACE[address - 1 : address - 1 + count]
 
 
 def host_digests(parts: Parts) -> list[int]:
