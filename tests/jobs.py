@@ -149,7 +149,8 @@ def _read_rank(folder, rank):
     result = pickle.loads(path.read_bytes()) if path.exists() else Rank()
     result.stdout = Path(folder, f"{rank}.stdout").read_text()
     stderr = Path(folder, f"{rank}.stderr").read_text()
-    result.stderr = re.sub(r".*FlightRecorderHook.*\n", "", stderr)  # About our miswired backend.
+    # A newer torch warns about our miswired backend.
+    result.stderr = re.sub(r".*(FlightRecorderHook|function hasHooks).*\n", "", stderr)
     return result
 
 
