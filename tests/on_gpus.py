@@ -47,14 +47,20 @@ def every_op():
 
 
 def no_host_sync():
-    mine = payload()
-    routes.flat(mine)  # The first call uploads the digest's keys.
-    torch.cuda.set_sync_debug_mode("error")
-    for _ in range(8):
+    mine, rows = payload(), torch.rand(2, 64, device=DEVICE)
+
+    def step():
         routes.flat(mine)
         routes.awaited(mine)
-    torch.cuda.set_sync_debug_mode("default")
-    assert_all_verified(17)
+        dist.all_to_all_single(torch.empty_like(rows), rows)
+        dist.reduce_scatter_tensor(torch.empty_like(rows[0]), rows.flatten())
+
+    step()  # The first calls upload the digest's keys, and load kernels.
+    torch.cuda._sleep(20_000_000_000)  # About ten seconds.
+    (awake := torch.cuda.Event()).record()
+    step()
+    assert not awake.query()
+    assert_all_verified(8)
 
 
 def misorder():
@@ -77,6 +83,13 @@ def capture():
     assert routes.senders([slot.cpu() for slot in slots]) == (0, 1)
     assert_all_verified(1)
     assert rankguard.stats().unverified == {"graph capture": 1}
+
+
+def reduce_overhead():
+    step = torch.compile(lambda x: torch.cat(routes.functional(x + 0)) + 0, mode="reduce-overhead")
+    for _ in range(4):
+        assert routes.senders(step(payload()).cpu().chunk(2)) == (0, 1)
+    assert_all_verified(0)
 
 
 def fsdp():

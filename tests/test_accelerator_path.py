@@ -1,11 +1,17 @@
 """What NCCL needs of the accelerator path, as far as a CPU can show it."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import _collective_utils
 
 import rankguard
 from rankguard._intercept import windows
+from rankguard._intercept.work import raw_wait
+from rankguard._tags import device_channel
+from rankguard._tags.layout import window_start
 from tests import routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, run_job
 from tests.routes import empty_flat, payload
@@ -104,6 +110,53 @@ def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
 
     reasons = {"inside a coalescing window": 1, "graph capture": 1}
     assert_clean(run_job(program, env=ACCELERATOR_PATH), 1, reasons)
+
+
+def test_calls_pass_through_while_inductor_warms_up_a_graph():
+    def program(rank, start):
+        from torch._inductor import cudagraph_trees
+
+        cudagraph_trees._use_cuda_memory_pool_manager = contextlib.nullcontext  # It needs a GPU.
+        rankguard.enable()
+        start()
+        with cudagraph_trees._use_cuda_memory_pool_manager():
+            routes.flat(payload(rank))
+        routes.flat(payload(rank))
+
+    ranks = run_job(program, init=False, unguarded=(0, 1), env=ACCELERATOR_PATH)
+    assert_clean(ranks, 1, {"graph capture": 1})
+
+
+def test_waiting_for_the_device_completes_a_call():
+    def program(rank, start):
+        torch._C._cuda_synchronize = lambda: raw_wait(work)  # A stand-in that no other hook sees.
+        rankguard.enable()
+        start()
+        output = empty_flat(payload(rank))
+        work = dist.all_gather_into_tensor(output, payload(rank), async_op=True)
+        torch._C._cuda_synchronize()
+        output.add_(1)
+        dist.barrier()
+
+    ranks = run_job(program, init=False, unguarded=(0, 1), env=ACCELERATOR_PATH | RAISE)
+    assert_clean(ranks, verified=1)
+
+
+@pytest.mark.skipif(not hasattr(_collective_utils, "local_tensor_mode"), reason="it needs a GPU")
+def test_dtensors_all_to_all_which_waits_in_cpp_is_verified():
+    def program(rank):
+        _collective_utils.local_tensor_mode = object  # Takes the route of a mesh of GPUs.
+        mesh = dist.init_device_mesh("cpu", (2,))
+        _collective_utils.shard_dim_alltoall(torch.rand(4, 4) + rank, 0, 1, mesh, 0)
+
+    assert_clean(run_job(program, env=ACCELERATOR_PATH | RAISE), verified=1)
+
+
+@pytest.mark.parametrize("size", [1, 5, 32, 33, 64, 100])
+def test_the_device_fills_in_the_same_windows_as_the_host(size):
+    width = min(size, 32)
+    expected = [list(range(s, s + width)) for s in (window_start(r, size) for r in range(size))]
+    assert device_channel._windows(size, width, torch.device("cpu")).tolist() == expected
 
 
 def test_a_receive_says_nothing_about_the_collectives_around_it():

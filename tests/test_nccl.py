@@ -19,7 +19,9 @@ def test_the_gpu_and_the_cpu_agree_on_digests():
 
 @pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("batch", ["1", "4"])
-@pytest.mark.parametrize("check", ["every_op", "no_host_sync", "misorder", "capture", "fsdp"])
+@pytest.mark.parametrize(
+    "check", ["every_op", "no_host_sync", "misorder", "capture", "reduce_overhead", "fsdp"]
+)
 def test_on_nccl(check, batch):
     result = run_command(*torchrun(2), "-m", "tests.on_gpus", check, env={"RANKGUARD_BATCH": batch})
     assert result.returncode == 0, result.stderr

@@ -14,14 +14,15 @@ from rankguard._guard.job import Job
 from rankguard._guard.landing import land
 from rankguard._guard.launch import launch_call, reason_nothing_runs
 from rankguard._intercept.backends import name_of
+from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.listener import Launch
 from rankguard._intercept.runtime import quiet
 from rankguard._intercept.windows import inside_window
-from rankguard._intercept.work import raw_is_completed, raw_wait
+from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
 from rankguard._reporting.faults import contained
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
-from rankguard._tags.readings import capturing_graph, current_stream
+from rankguard._tags.readings import current_stream
 
 
 class CallGuard:
@@ -101,6 +102,12 @@ class CallGuard:
             else:  # An eager call, for which `wait_tensor` may or may not have waited.
                 flight.drop_outputs(reasons.NEVER_WAITED)
 
+    def device_synchronized(self) -> None:
+        for flight in self.flights.all():
+            on_a_stream = flight.stream is not None and flight.belongs_to_python
+            if on_a_stream and raw_is_completed(flight.work):
+                self._complete(flight, waited=False)
+
     def _track(self, flight: Flight) -> None:
         if flight.work is not None:
             self.flights.add(flight)
@@ -164,7 +171,11 @@ def _on_its_own_stream(flight: Flight) -> bool:
 def _succeeds(flight: Flight) -> bool:
     """Wait where that cannot delay the program, to learn how the call ended and join its stream."""
     try:
-        raw_wait(flight.work)
+        if flight.lane.kind == "nccl" and not raw_is_completed(flight.work):
+            # A wait would also release the inputs, which only the program's own wait may do.
+            raw_get_future(flight.work).wait()
+        else:
+            raw_wait(flight.work)
     except Exception:
         flight.drop_outputs(reasons.FAILED)
         return False

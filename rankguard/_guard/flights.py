@@ -107,7 +107,8 @@ class Flights:
             if not flight.belongs_to_python and functional_calls_in_flight():
                 continue
             # Gloo's reduce-scatter does its last step in `wait()`, and is never complete before.
-            if raw_is_completed(flight.work) or (flight.call and flight.call.route.pattern.reduces):
+            reduces = flight.call is not None and flight.call.route.pattern.reduces
+            if raw_is_completed(flight.work) or (reduces and flight.lane.kind == "gloo"):
                 self.abandon(flight, reasons.NEVER_WAITED)
 
 

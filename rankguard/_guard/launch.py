@@ -11,6 +11,7 @@ from rankguard._guard.check import Check, note_arguments, open_check
 from rankguard._guard.flights import Flight, Flights
 from rankguard._guard.job import Job
 from rankguard._guard.lane import Lane
+from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.listener import Launch
 from rankguard._intercept.runtime import quiet
 from rankguard._intercept.windows import inside_window
@@ -18,7 +19,7 @@ from rankguard._intercept.work import raw_is_completed, raw_wait
 from rankguard._reporting.faults import contained
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
-from rankguard._tags.readings import capturing_graph, current_stream
+from rankguard._tags.readings import current_stream
 
 
 def launch_call(call: Call, launch: Launch, job: Job, flights: Flights) -> Flight | None:
@@ -89,7 +90,8 @@ def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights:
 
 def _settle_overlaps(flight: Flight, call: Call, flights: Flights) -> bool:
     """Deal with earlier calls that write this one's memory. Returns if its input can be read."""
-    if len(flights.by_work) > 16:  # A few may be meant to be completed by a barrier.
+    # A few may be meant to be completed by a barrier, but a GPU's memory is too dear to hold.
+    if len(flights.by_work) > 16 or flight.lane.shares_communicator:
         flights.sweep()
     writers = flights.writing(tensors_of(call.inputs))
     input_ready = all(raw_is_completed(writer.work) for writer in writers)

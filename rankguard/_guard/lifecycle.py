@@ -20,6 +20,7 @@ from rankguard._guard.job import Job
 from rankguard._guard.lane import Lane
 from rankguard._guard.outbox import Outbox
 from rankguard._intercept import backends
+from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.groups import can_keep_rank_order
 from rankguard._intercept.runtime import quiet
 from rankguard._reporting.faults import contained
@@ -108,7 +109,7 @@ class Lifecycle:
 
     def poll(self) -> None:
         with contained, quiet():
-            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            if not capturing_graph("cuda" if torch.cuda.is_initialized() else "cpu"):
                 self._calls.flights.sweep()
                 for lane in self._calls.job.lanes():
                     if lane.outbox is not None:

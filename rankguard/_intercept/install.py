@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rankguard._intercept.autograd import install_gradient_hooks
 from rankguard._intercept.bypass import install_bypass_hooks
+from rankguard._intercept.devices import install_device_hooks
 from rankguard._intercept.fsdp import install_fsdp_labels
 from rankguard._intercept.groups import install_group_hooks
 from rankguard._intercept.kernels import install_kernels
@@ -24,6 +25,7 @@ def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
         install_work_hooks(patches, calls)
         install_bypass_hooks(patches, calls)
         install_window_hooks(patches)
+        install_device_hooks(patches, calls)
         install_group_hooks(patches, groups)
         install_fsdp_labels(patches)
         install_gradient_hooks(patches)

@@ -107,7 +107,9 @@ def _gather_flat_to_root(output: Any, piece: Any, size: int, rest: Any) -> tuple
 
 
 OPS = {
-    "allgather_": Row(Op("all_gather", ALL_GATHER, "tensor", "tensor_list"), _gather_lists),
+    "allgather_": Row(
+        Op("all_gather", ALL_GATHER, "tensor", "tensor_list", may_reshape=True), _gather_lists
+    ),
     "_allgather_base_": Row(Op("all_gather_into_tensor", ALL_GATHER), _gather_flat),
     "allgather_coalesced_": Row(Op("all_gather_coalesced", ALL_GATHER), _gather_by_rank),
     "allgather_into_tensor_coalesced_": Row(

@@ -39,8 +39,8 @@ class Patches:
         handle = wrapt.wrap_function_wrapper(owner, name, untraced(while_active))
         self.on_undo(partial(_unwrap, owner, name, handle))
 
-    def replace(self, owner: type, name: str, method: Any) -> None:
-        """Put a plain method on a pybind class, where a wrapt wrapper crashes compiled code."""
+    def replace(self, owner: Any, name: str, method: Any) -> None:
+        """Put a plain function on a pybind class or module, where wrapt crashes compiled code."""
         original = vars(owner).get(name)
         setattr(owner, name, method)
 

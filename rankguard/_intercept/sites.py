@@ -15,7 +15,10 @@ from rankguard._site import SIGNATURE_LEVELS, UNKNOWN_SITE, Site
 
 _C10D = "torch.distributed.distributed_c10d"
 _US = ("rankguard", "torch._ops")
-_DDP_SHAPE_CHECK = ("torch.distributed.utils", "_verify_param_shape_across_processes")
+_WAIT_IN_CPP = (
+    ("torch.distributed.utils", "_verify_param_shape_across_processes"),
+    ("torch.distributed.tensor._collective_utils", "shard_dim_alltoall"),
+)
 _CHECKPOINTING = ("torch.distributed.checkpoint", "megatron.core.dist_checkpointing")
 # These gather for themselves, and put the pieces back together by position.
 _OWNERS = {
@@ -109,7 +112,7 @@ def _read_site(frames: list[FrameType]) -> Site:
         compiled=any(map(_is_generated, beneath)),
         differentiable=not functions.isdisjoint(_DIFFERENTIABLE),
         returns_handle=caller[0] == _C10D,
-        waits_in_cpp=caller == _DDP_SHAPE_CHECK,
+        waits_in_cpp=caller in _WAIT_IN_CPP,
     )
 
 

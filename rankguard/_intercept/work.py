@@ -15,6 +15,7 @@ from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untra
 # Torch's own methods, for our own use.
 raw_wait: Any = Work.wait
 raw_is_completed: Any = Work.is_completed
+raw_get_future: Any = Work.get_future
 
 # After one of these the program can learn of completion without our seeing it.
 _SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "block_current_stream")

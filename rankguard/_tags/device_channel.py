@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from rankguard._reporting.faults import contained
 from rankguard._tags.channel import TagsLost, empty_samples
 from rankguard._tags.device_digest import device_digests
 from rankguard._tags.host_digest import memory_of
-from rankguard._tags.layout import HEADER, Layout, Letter, Tags, window_start
+from rankguard._tags.layout import HEADER, Layout, Letter, Tags
 from rankguard._tags.readings import Download, as_bytes, as_digests, as_lists, host_buffer
 
 _DIGEST_WORD = HEADER.size // 8 - 1
@@ -77,22 +76,22 @@ def _fill(
     memory_of(staged).cast("B")[:] = headers
     sent = staged.to(device, non_blocking=True)
     tags = sent.view(-1, layout.capacity, layout.width // 8)
+    windows = _windows(layout.size, layout.window, device) if dealt else None
     for index, letter in enumerate(letters):
         if letter.digests is not None:
             digests = letter.digests.on_device()
             tags[:, index, _DIGEST_WORD] = digests
-            if dealt:
-                windows = _windows(layout.size, layout.window, device)
+            if windows is not None:
                 tags[:, index, _DIGEST_WORD + 1 :] = digests[windows]
         if letter.samples is not None:
             samples[index] = letter.samples.on_device()
     return sent
 
 
-@cache
 def _windows(size: int, width: int, device: torch.device) -> torch.Tensor:
-    starts = torch.tensor([window_start(rank, size) for rank in range(size)], device="cpu")
-    return (starts[:, None] + torch.arange(width, device="cpu")).to(device)
+    """`window_start` and onwards, for each receiver. An upload would block the host."""
+    ranks = torch.arange(size, device=device)
+    return (ranks - ranks % width).clamp_(max=size - width)[:, None] + ranks[:width]
 
 
 class DeviceTransfer:

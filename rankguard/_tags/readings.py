@@ -68,10 +68,6 @@ def current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
-def capturing_graph(device_type: str) -> bool:
-    return device_type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def as_bytes(tensor: torch.Tensor) -> bytes:
     return memory_of(tensor).tobytes()
 
