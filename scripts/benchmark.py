@@ -46,6 +46,7 @@ def on_ranks(size, program):
     """Runs `program(rank)` on forked gloo ranks. Rank 0 prints."""
 
     def main(rank, store):
+        torch.set_num_threads(1)  # After a fork, two threads must not race to rebuild the pool.
         dist.init_process_group("gloo", store, rank=rank, world_size=size)
         program(rank)
         dist.barrier()

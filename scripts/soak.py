@@ -51,6 +51,7 @@ def job(program, batch, size=2, seconds=HANG_SECONDS):
     for rank in range(size):
         if (pid := os.fork()) == 0:
             signal.alarm(seconds)
+            torch.set_num_threads(1)
             if seconds == HANG_SECONDS:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             if batch:
@@ -162,7 +163,6 @@ if __name__ == "__main__":
         parser.error(f"no such part: {', '.join(unknown)}")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore", FutureWarning)
-    torch.set_num_threads(1)
     rankguard.disable()
     results = [parts[name](arguments.scale) for name in arguments.parts or parts]
     print("passed" if all(results) else "FAILED")

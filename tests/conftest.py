@@ -7,6 +7,8 @@ from hypothesis import settings
 
 # Ranks are forked from this process. They inherit these imports, and must inherit no thread pool.
 torch.set_num_threads(1)
+# After a fork torch rebuilds its pool at the next use, and aborts if two threads do so at once.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 for module in ("_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.tensor"):
     importlib.import_module(f"torch.{module}")
 

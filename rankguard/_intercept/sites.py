@@ -14,7 +14,7 @@ import xxhash
 from rankguard._site import SIGNATURE_LEVELS, UNKNOWN_SITE, Site
 
 _C10D = "torch.distributed.distributed_c10d"
-_US = ("rankguard", "torch._ops")
+_DISPATCH = ("rankguard", "torch._ops", "torch._library")
 _WAIT_IN_CPP = (
     ("torch.distributed.utils", "_verify_param_shape_across_processes"),
     ("torch.distributed.tensor._collective_utils", "shard_dim_alltoall"),
@@ -78,7 +78,7 @@ def find_site() -> Site:
 def caller_argument(name: str) -> Any:
     """An argument of the `torch.distributed` function that made this call, which old ops lack."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _within(_module(frame), _US):
+    while frame is not None and _within(_module(frame), _DISPATCH):
         frame = frame.f_back
     return frame.f_locals.get(name) if frame is not None and _module(frame) == _C10D else None
 
@@ -99,7 +99,7 @@ def _read_site(frames: list[FrameType]) -> Site:
     maker = next(iter(callers), None)
     beneath = frames[: frames.index(maker)] if maker else frames
     functions = {(_module(frame), frame.f_code.co_name) for frame in beneath}
-    entries = ((_module(f), f.f_code.co_name) for f in frames if not _within(_module(f), _US))
+    entries = ((_module(f), f.f_code.co_name) for f in frames if not _within(_module(f), _DISPATCH))
     caller = next(entries, ("", ""))
     return Site(
         where=_line(site) if site else UNKNOWN_SITE.where,
