@@ -5,9 +5,11 @@ unguarded variant, the control, shows the noise.
 """
 
 import argparse
+import cProfile
 import json
 import multiprocessing
 import os
+import pstats
 import socket
 import statistics
 import subprocess
@@ -15,6 +17,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -129,6 +132,40 @@ def gathers(rounds):
     show("Ranks", "Form", "Per rank", "Unguarded", "Control", *GUARDS, "DETAIL", "Recipe")
     on_ranks(2, program)
     on_ranks(4, program)
+
+
+@part
+def profile(rounds):
+    """Where the calling thread's time goes, in a flat gather of 64 bytes."""
+    packages = "_intercept", "_guard", "_tags", "_checks"
+
+    def program(rank):
+        mine, flat, calls = torch.rand(16) + rank, torch.empty(32), 128 * rounds
+
+        def cpu_microseconds():
+            started = time.thread_time()
+            for _ in range(calls):
+                dist.all_gather_into_tensor(flat, mine)
+            return (time.thread_time() - started) / calls * 1e6
+
+        plain = cpu_microseconds()
+        for name, settings in GUARDS.items():
+            rankguard.enable(**settings)
+            extra, seconds, functions = cpu_microseconds() - plain, Counter(), 0
+            with cProfile.Profile(builtins=False) as profiler:
+                cpu_microseconds()
+            rankguard.disable()
+            for (path, _, function), (count, _, own, *_) in pstats.Stats(profiler).stats.items():
+                # These four do little but hand a collective to torch, or wait for it.
+                in_torch = function in ("launch", "wait", "all_to_all", "follow_payload")
+                if Path(path).parent.name in packages and not in_torch:
+                    seconds[Path(path).parent.name] += own
+                    functions += count / calls
+            shares = (f"{seconds[package] / seconds.total():.0%}" for package in packages)
+            show(name, f"{plain:.0f} us", f"{extra:+.0f} us", f"{functions:.0f}", *shares)
+
+    show("Setting", "CPU, unguarded", "Guarded", "Python calls", *packages)
+    on_ranks(2, program)
 
 
 @part
