@@ -9,15 +9,13 @@ import torch
 from rankguard._context import applied_orders, holding
 from rankguard._intercept.patches import Patches
 from rankguard._reorder import inverse
-from rankguard._reporting.faults import contained
 
 
 def install_gradient_hooks(patches: Patches) -> None:
     def patch(module: Any) -> None:
-        with contained:
-            for function in (module._AllGather, module._Gather, module._AllGatherBase):
-                patches.wrap(function, "forward", _remember_order)
-                patches.wrap(function, "backward", _undo_order)
+        for function in (module._AllGather, module._Gather, module._AllGatherBase):
+            patches.wrap(function, "forward", _remember_order)
+            patches.wrap(function, "backward", _undo_order)
 
     patches.when_imported("torch.distributed.nn.functional", patch)
 

@@ -13,7 +13,6 @@ from rankguard._context import holding
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
-from rankguard._reporting.faults import contained
 
 _SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
@@ -35,8 +34,7 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
         return untraced(synchronize)
 
     def patch_inductor(module: Any) -> None:
-        with contained:
-            patches.wrap(module, "_use_cuda_memory_pool_manager", _in_graph_pool)
+        patches.wrap(module, "_use_cuda_memory_pool_manager", _in_graph_pool)
 
     for name in _SYNCHRONIZERS:
         if hasattr(torch._C, name):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +10,7 @@ import torch
 
 from rankguard._context import current_module
 from rankguard._intercept.patches import Patches
+from rankguard._intercept.sites import frames_from
 from rankguard._reporting.faults import contained
 
 # A rank that compiles or recomputes a module names it through these, and another may not.
@@ -21,9 +21,8 @@ _root_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 def install_fsdp_labels(patches: Patches) -> None:
     def patch(module: Any) -> None:
-        with contained:
-            for method in ("unshard", "post_backward"):
-                patches.wrap(module.FSDPParamGroup, method, _labelled)
+        for method in ("unshard", "post_backward"):
+            patches.wrap(module.FSDPParamGroup, method, _labelled)
 
     patches.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", patch)
 
@@ -48,11 +47,9 @@ def _root_name(param_group: Any) -> str:
 
 
 def _name_in_caller(module: torch.nn.Module) -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in frames_from(sys._getframe(1)):
         if frame.f_code.co_name == "_call_impl":
             caller = frame.f_locals.get("self")
             if isinstance(caller, torch.nn.Module) and caller is not module:
                 return str(next((name for name, m in caller.named_modules() if m is module), ""))
-        frame = frame.f_back
     return ""

@@ -10,6 +10,7 @@ from typing import Any
 import wrapt
 
 from rankguard._intercept.runtime import untraced
+from rankguard._reporting.faults import contained
 
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -55,9 +56,12 @@ class Patches:
         self.on_undo(restore)
 
     def when_imported(self, module: str, patch: Callable[[Any], None]) -> None:
+        """A `patch` that fails must not break the program's import."""
+
         def while_active(imported: Any) -> None:
             if self.active:
-                patch(imported)
+                with contained:
+                    patch(imported)
 
         wrapt.register_post_import_hook(while_active, module)
 

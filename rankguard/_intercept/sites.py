@@ -70,7 +70,7 @@ def find_site() -> Site:
     if cached is None:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
-        frames = _frames(sys._getframe(1))
+        frames = frames_from(sys._getframe(1))
         cached = _cache[tuple(key)] = _read_site(frames), [frame.f_code for frame in frames]
     return cached[0]
 
@@ -83,7 +83,7 @@ def caller_argument(name: str) -> Any:
     return frame.f_locals.get(name) if frame is not None and _module(frame) == _C10D else None
 
 
-def _frames(frame: FrameType | None) -> list[FrameType]:
+def frames_from(frame: FrameType | None) -> list[FrameType]:
     frames = []
     while frame is not None:
         frames.append(frame)
