@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -13,6 +15,8 @@ from rankguard._call import span_of
 
 # A view's place in the list, offset, shape and strides, with offset and strides in elements.
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+# Its shape and strides.
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
@@ -42,28 +46,35 @@ def find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
 def _shared_element(views: tuple[View, ...]) -> tuple[int, int] | None:
     if _is_regular_tiling(views):
         return None
-    for view, other in itertools.pairwise(views):
-        if other[1] < view[1] + _solid_length(view):  # No need for a map.
-            return min(view[0], other[0]), max(view[0], other[0])
-    length = max(
-        o + sum((n - 1) * s for n, s in zip(ns, ss, strict=True)) for _, o, ns, ss in views
-    )
-    owners = torch.zeros(length + 1, dtype=torch.int32, device="cpu")
-    for slot, offset, shape, strides in views:
-        mine = owners.as_strided(shape, strides, offset)
-        if taken_by := int(mine.max()):
-            return min(slot, taken_by - 1), max(slot, taken_by - 1)
-        mine.fill_(slot + 1)
+    for index, view in enumerate(views):
+        for other in views[index + 1 :]:
+            if _meet(other[1] - view[1], view[2:], other[2:]):
+                return min(view[0], other[0]), max(view[0], other[0])
     return None
 
 
-def _solid_length(view: View) -> int:
-    """How many elements, from its first, the view covers without a gap."""
-    length = 1
-    for stride, count in sorted(zip(view[3], view[2], strict=True)):
-        if stride == length:
-            length *= count
-    return length
+@lru_cache(maxsize=4096)
+def _meet(distance: int, first: Layout, second: Layout) -> bool:
+    """Whether two views, the second `distance` elements after the first, share an element."""
+    # They do if the first's index times its strides, less the second's, can come to `distance`.
+    # Counting the second's indices from their ends makes every term positive.
+    steps: Counter[int] = Counter()
+    for count, stride in (*zip(*first, strict=True), *zip(*second, strict=True)):
+        steps[stride] += count - 1
+    terms = sorted(((s, most) for s, most in steps.items() if s and most), reverse=True)
+    return _adds_up(distance + sum((n - 1) * s for n, s in zip(*second, strict=True)), terms)
+
+
+def _adds_up(total: int, terms: list[tuple[int, int]]) -> bool:
+    """Whether `total` is a sum of the terms' strides, each taken at most its number of times."""
+    if not terms:
+        return total == 0
+    if total % math.gcd(*(stride for stride, _ in terms)):
+        return False
+    (stride, most), *rest = terms
+    least = max(-((sum(s * n for s, n in rest) - total) // stride), 0)
+    counts = range(least, min(most, total // stride) + 1)
+    return any(_adds_up(total - count * stride, rest) for count in counts)
 
 
 def _is_regular_tiling(views: tuple[View, ...]) -> bool:

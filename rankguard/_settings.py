@@ -1,15 +1,18 @@
-"""The settings, parsed in one place from the environment and from keywords."""
+"""The settings. Each field of `Settings` is a variable, a keyword of `enable()` and an option."""
 
 from __future__ import annotations
 
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from rankguard._finding import KINDS
 from rankguard._site import Site
+
+T = TypeVar("T")
 
 ACTIONS = ("log", "raise", "repair")
 FAMILIES = ("gather", "scatter", "all_to_all", "reduce_scatter")
@@ -25,84 +28,6 @@ _FALSE = ("0", "false", "no", "off")
 
 class SettingsError(ValueError):
     """A setting has a value that it cannot take."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    action: str = "log"
-    ops: tuple[str, ...] = FAMILIES
-    ignore: tuple[str, ...] = ()
-    log_format: str = "text"
-    report: str | None = None
-    batch: int = 1
-    chaos: str = "off"
-    chaos_seed: int | None = None
-    chaos_sites: tuple[str, ...] = ()
-    accelerator_path: bool = False
-
-    @property
-    def wire(self) -> tuple[object, ...]:
-        """The settings that decide which tags travel, and so must be equal on all ranks."""
-        return tuple(getattr(self, name) for name in WIRE_SETTINGS)
-
-    @property
-    def chaos_plan(self) -> tuple[object, ...]:
-        return self.chaos, self.chaos_seed, self.chaos_sites
-
-    def ignores(self, kind: str, site: Site) -> bool:
-        rules = (rule.partition(":") for rule in self.ignore)
-        return any(name == kind and (not glob or site.matches(glob)) for name, _, glob in rules)
-
-
-WIRE_SETTINGS = ("ops", "batch", "accelerator_path")
-
-
-def variable_for(name: str) -> str:
-    return f"RANKGUARD_{name.upper()}"
-
-
-def load_settings(keywords: Mapping[str, object]) -> Settings:
-    """Read the environment, with `keywords` taking precedence."""
-    _parse("RANKGUARD", os.environ.get("RANKGUARD"), _boolean)
-    values = {}
-    for name, parser in _PARSERS.items():
-        source = variable_for(name)
-        if name in keywords:
-            value = _parse(f"{name} ({source})", keywords[name], parser)
-        else:
-            value = _parse(source, os.environ.get(source), parser)
-        if value is not None:
-            values[name] = value
-    settings = Settings(**values)
-    if settings.batch > 1 and settings.action == "repair":
-        raise SettingsError(
-            f"RANKGUARD_BATCH={settings.batch} excludes RANKGUARD_ACTION=repair, because the"
-            " verdict comes after the data is used: choose a batch of 1, or log or raise"
-        )
-    return settings
-
-
-def switched_off() -> bool:
-    return os.environ.get("RANKGUARD", "").strip().lower() in _FALSE
-
-
-def unknown_variable_warnings() -> list[str]:
-    known = [*map(variable_for, _PARSERS), OBSERVE_VARIABLE]
-    return [
-        f"{name} is not a setting and has no effect. Did you mean"
-        f" {difflib.get_close_matches(name.upper(), known, 1, cutoff=0)[0]}?"
-        for name in sorted(os.environ)
-        if name.startswith("RANKGUARD_") and name not in known
-    ]
-
-
-def _parse(source: str, value: object, parser: Callable[[Any], object]) -> Any:
-    if value is None or not str(value).strip():
-        return None
-    try:
-        return parser(value)
-    except ValueError as expected:
-        raise SettingsError(f"{source} is {value!r}, but takes {expected}") from None
 
 
 def _choice(value: object, choices: tuple[str, ...], wording: str = "one of") -> str:
@@ -154,15 +79,108 @@ def _chaos(value: object) -> str:
     return aliases.get(str(value).strip().lower()) or _choice(value, CHAOS_MODES)
 
 
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    "action": lambda value: _choice(value, ACTIONS),
-    "ops": _ops,
-    "ignore": _ignore,
-    "log_format": lambda value: _choice(value, LOG_FORMATS),
-    "report": lambda value: os.path.abspath(os.path.expanduser(str(value).strip())),
-    "batch": _batch,
-    "chaos": _chaos,
-    "chaos_seed": _integer,
-    "chaos_sites": _items,
-    "accelerator_path": _boolean,
-}
+def _folder(value: object) -> str:
+    return os.path.abspath(os.path.expanduser(str(value).strip()))
+
+
+class Syntax(NamedTuple):
+    """How a setting is written. Without `help`, `rankguard run` has no option for it."""
+
+    parse: Callable[[Any], object]
+    metavar: str = ""
+    help: str = ""
+
+
+def _setting(default: T, parse: Callable[[Any], T], metavar: str = "", help: str = "") -> T:
+    return field(default=default, metadata={"syntax": Syntax(parse, metavar, help)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    action: str = _setting(
+        "log",
+        partial(_choice, choices=ACTIONS),
+        "ACTION",
+        "on an error: log (the default), raise or repair",
+    )
+    ops: tuple[str, ...] = _setting(
+        FAMILIES, _ops, "LIST", f"the families to check, of {', '.join(FAMILIES)} (default: all)"
+    )
+    ignore: tuple[str, ...] = _setting(
+        (), _ignore, "LIST", "findings to count but not report, each KIND or KIND:SITE_GLOB"
+    )
+    log_format: str = _setting(
+        "text", partial(_choice, choices=LOG_FORMATS), "FORMAT", "text (the default) or json"
+    )
+    report: str | None = _setting(None, _folder, "DIR", "keep the report files in this folder")
+    batch: int = _setting(1, _batch, "N", "wait for verdicts once in N calls (default: 1)")
+    chaos: str = _setting("off", _chaos, "MODE", "off (the default), fuzz or drill")
+    chaos_seed: int | None = _setting(None, _integer, "N", "the seed for chaos (default: random)")
+    chaos_sites: tuple[str, ...] = _setting(
+        (), _items, "GLOBS", "the sites for chaos; !GLOB excludes"
+    )
+    accelerator_path: bool = _setting(False, _boolean)
+
+    @property
+    def wire(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in WIRE_SETTINGS)
+
+    @property
+    def chaos_plan(self) -> tuple[object, ...]:
+        return self.chaos, self.chaos_seed, self.chaos_sites
+
+    def ignores(self, kind: str, site: Site) -> bool:
+        rules = (rule.partition(":") for rule in self.ignore)
+        return any(name == kind and (not glob or site.matches(glob)) for name, _, glob in rules)
+
+
+SYNTAX: dict[str, Syntax] = {f.name: f.metadata["syntax"] for f in fields(Settings)}
+WIRE_SETTINGS = ("ops", "batch", "accelerator_path")
+
+
+def variable_for(name: str) -> str:
+    return f"RANKGUARD_{name.upper()}"
+
+
+def load_settings(keywords: Mapping[str, object]) -> Settings:
+    """Read the environment, with `keywords` taking precedence."""
+    _parse("RANKGUARD", os.environ.get("RANKGUARD"), _boolean)
+    values = {}
+    for name, (parser, _, _) in SYNTAX.items():
+        source = variable_for(name)
+        if name in keywords:
+            value = _parse(f"{name} ({source})", keywords[name], parser)
+        else:
+            value = _parse(source, os.environ.get(source), parser)
+        if value is not None:
+            values[name] = value
+    settings = Settings(**values)
+    if settings.batch > 1 and settings.action == "repair":
+        raise SettingsError(
+            f"RANKGUARD_BATCH={settings.batch} excludes RANKGUARD_ACTION=repair, because the"
+            " verdict comes after the data is used: choose a batch of 1, or log or raise"
+        )
+    return settings
+
+
+def switched_off() -> bool:
+    return os.environ.get("RANKGUARD", "").strip().lower() in _FALSE
+
+
+def unknown_variable_warnings() -> list[str]:
+    known = [*map(variable_for, SYNTAX), OBSERVE_VARIABLE]
+    return [
+        f"{name} is not a setting and has no effect. Did you mean"
+        f" {difflib.get_close_matches(name.upper(), known, 1, cutoff=0)[0]}?"
+        for name in sorted(os.environ)
+        if name.startswith("RANKGUARD_") and name not in known
+    ]
+
+
+def _parse(source: str, value: object, parser: Callable[[Any], object]) -> Any:
+    if value is None or not str(value).strip():
+        return None
+    try:
+        return parser(value)
+    except ValueError as expected:
+        raise SettingsError(f"{source} is {value!r}, but takes {expected}") from None

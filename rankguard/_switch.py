@@ -8,15 +8,17 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any
 
 from rankguard._finding import Finding
 from rankguard._reporting import log
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import (
+    SYNTAX,
     WIRE_SETTINGS,
     SettingsError,
     load_settings,
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from rankguard._guard.lifecycle import Lifecycle
     from rankguard._intercept.patches import Patches
 
+_KEYWORDS = Signature([Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in SYNTAX])
+
 _lock = threading.RLock()
 _wanted = False
 _keywords: dict[str, Any] = {}
@@ -38,25 +42,14 @@ _said: set[str] = set()
 _worker_exit_for: int | None = None
 
 
-def enable(
-    *,
-    action: str | None = None,
-    ops: str | Iterable[str] | None = None,
-    ignore: str | Iterable[str] | None = None,
-    log_format: str | None = None,
-    report: str | os.PathLike[str] | None = None,
-    batch: int | None = None,
-    chaos: str | bool | None = None,
-    chaos_seed: int | None = None,
-    chaos_sites: str | Iterable[str] | None = None,
-    accelerator_path: bool | None = None,
-) -> None:
+def enable(**keywords: object) -> None:
     """Switch the guard on, unless `RANKGUARD=0`. Once groups exist, all ranks call it together.
 
-    A keyword overrides its `RANKGUARD_*` variable until `disable()`. A bad value raises
-    `ValueError`, and changes nothing.
+    Each setting is a keyword, which overrides its `RANKGUARD_*` variable until `disable()`. A bad
+    value raises `ValueError`, and changes nothing.
     """
-    given = {name: value for name, value in locals().items() if value is not None}
+    _KEYWORDS.bind(**keywords)
+    given = {name: value for name, value in keywords.items() if value is not None}
     # They are parsed again for each job, by which time an iterator would be used up.
     given |= {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
     global _wanted
@@ -80,6 +73,9 @@ def enable(
             _lifecycle.arm()
         elif settings.chaos_plan != earlier.chaos_plan:
             _lifecycle.configure_chaos()
+
+
+enable.__signature__ = _KEYWORDS  # type: ignore[attr-defined]
 
 
 def disable() -> None:
@@ -199,7 +195,7 @@ def _register_worker_exit() -> None:
 
 
 def _at_exit() -> None:
-    with contained:
+    with log_internal_errors:
         if _lifecycle is not None:
             _lifecycle.process_exiting()
         reporter.summarise()

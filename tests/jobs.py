@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 import rankguard
@@ -30,6 +31,13 @@ ACCELERATOR_PATH = {"RANKGUARD_ACCELERATOR_PATH": "1"}
 LAZY = {"TORCH_GLOO_LAZY_INIT": "1"}
 REPAIR = {"RANKGUARD_ACTION": "repair"}
 RAISE = {"RANKGUARD_ACTION": "raise"}
+BATCH = {"RANKGUARD_BATCH": "4"}
+PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
+SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
+
+
+def each_with(extra, environments):
+    return [pytest.param(env.values[0] | extra, id=env.id) for env in environments]
 
 
 @dataclass

@@ -11,18 +11,24 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, destroy, run_job
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    BATCH,
+    PATHS,
+    RAISE,
+    assert_clean,
+    destroy,
+    each_with,
+    run_job,
+)
 from tests.routes import payload
-
-BATCH = {"RANKGUARD_BATCH": "4"}
-PATHS = [pytest.param(BATCH, id="host"), pytest.param(BATCH | ACCELERATOR_PATH, id="accelerator")]
 
 
 def small(rank):
     return routes.flat(torch.ones(2) * rank)
 
 
-@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("env", each_with(BATCH, PATHS))
 def test_a_batch_gives_the_findings_of_single_calls(env):
     def program(rank):
         for _ in range(3):
@@ -46,7 +52,7 @@ def test_a_batch_gives_the_findings_of_single_calls(env):
     assert len(single[0].findings) == 10
 
 
-@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("env", each_with(BATCH, PATHS))
 def test_the_own_slot_is_checked_at_once_and_the_rest_with_the_nth_call(env):
     def program(rank):
         raised_at = []
@@ -62,7 +68,7 @@ def test_the_own_slot_is_checked_at_once_and_the_rest_with_the_nth_call(env):
     assert [f.recovered_ranks for f in ranks[1].findings] == [faults.recovered(3)]
 
 
-@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("env", each_with(BATCH, PATHS))
 def test_a_waiting_batch_is_pending_and_keeps_no_payload(env):
     def program(rank):
         mine = payload(rank)

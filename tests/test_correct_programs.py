@@ -17,17 +17,21 @@ from torch.utils.checkpoint import checkpoint
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, LAZY, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    LAZY,
+    RAISE,
+    REPAIR,
+    SETTINGS,
+    assert_clean,
+    each_with,
+    run_job,
+)
 from tests.routes import empty_flat, empty_slots, payload, senders
 from tests.workloads import WORKLOADS
 
 NOT_ROOT = "only the root can check"
 OVERWRITTEN = "output was freed or overwritten before the wait"
-SETTINGS = [
-    pytest.param(RAISE, id="host"),
-    pytest.param(RAISE | ACCELERATOR_PATH, id="accelerator"),
-    pytest.param(RAISE | {"RANKGUARD_BATCH": "3"}, id="batched"),
-]
 ON_GLOO = [{}, LAZY, {"RANKGUARD_BATCH": "2"}]
 
 
@@ -52,7 +56,7 @@ def test_a_workload_gives_the_same_bits_guarded(name):
             assert guarded[0].stats.unverified == {}
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 def test_equal_nan_empty_and_uninitialised_payloads(env):
     def program(rank):
         routes.flat(torch.ones(3))
@@ -66,7 +70,7 @@ def test_equal_nan_empty_and_uninitialised_payloads(env):
     assert ranks[0].stats.indistinguishable == 4
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 def test_one_rank_groups_and_non_members(env):
     def program(rank):
         alone = dist.new_group([1])
@@ -81,7 +85,7 @@ def test_one_rank_groups_and_non_members(env):
     assert_clean([member], verified=1)
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 def test_a_call_that_torch_rejects_on_one_rank_sends_nothing(env):
     def program(rank):
         errors = []
@@ -102,7 +106,7 @@ def test_a_call_that_torch_rejects_on_one_rank_sends_nothing(env):
     assert_clean(ranks[1:], 1)
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 def test_ranks_may_take_different_routes_to_one_gather(env):
     def program(rank):
         return senders((routes.flat, routes.polled, routes.as_list)[rank](payload(rank)))
@@ -180,7 +184,7 @@ def test_a_scatter_does_not_wait_behind_tags_that_need_a_late_rank(earlier):
     assert_clean(ranks, verified=ranks[0].value + 1)
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 def test_an_output_may_change_once_the_program_knows_of_completion(env):
     def program(rank):
         output, work = start_gather(rank)
@@ -207,7 +211,7 @@ def test_an_output_may_change_once_the_program_knows_of_completion(env):
     assert_clean(run_job(flushed(program), env=env), 2, {"completion went through a future": 2})
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
 @pytest.mark.parametrize(
     "overwrite",
     [

@@ -12,10 +12,8 @@ import torch.distributed as dist
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, destroy, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, SETTINGS, assert_clean, destroy, run_job
 from tests.routes import payload, senders
-
-SETTINGS = [RAISE, ACCELERATOR_PATH, {"RANKGUARD_BATCH": "8"}]
 
 
 def error_of(call):
@@ -24,7 +22,7 @@ def error_of(call):
     return type(raised.value)
 
 
-@pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.parametrize("env", [RAISE, *SETTINGS])
 def test_survivors_of_a_killed_rank_get_torchs_error(env):
     def program(rank):
         routes.flat(payload(rank))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import ACCELERATOR_PATH, FAULTS, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import ACCELERATOR_PATH, FAULTS, PATHS, RAISE, REPAIR, assert_clean, run_job
 from tests.routes import GATHERS, ROOTED, payload, senders
 
 MISORDER = faults.recovered(4)
@@ -17,7 +17,6 @@ IN_ORDER = (0, 1, 2, 3)
 FAULTY_ROUTES = [(name, fault) for name in GATHERS for fault in FAULTS]
 # That fault moves the payload to a second backend, which the barrier does not wait for.
 FAULTY_ROUTES.remove(("completed_by_barrier", "large"))
-PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 
 
 def gather_by(name):

@@ -7,11 +7,10 @@ import torch.distributed._functional_collectives as funcol
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import ACCELERATOR_PATH, FAULTS, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import FAULTS, PATHS, RAISE, REPAIR, assert_clean, run_job
 from tests.routes import payload
 from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
-PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 LOOKALIKE = "samples cannot tell the chunks apart"
 
 

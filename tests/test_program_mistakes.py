@@ -10,11 +10,9 @@ from torch.distributed.fsdp import fully_shard
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import RAISE, REPAIR, SETTINGS, assert_clean, run_job
 from tests.routes import payload
 from tests.versions import CAN_KEEP_ORDER, needs_fsdp
-
-SETTINGS = [{}, ACCELERATOR_PATH, {"RANKGUARD_BATCH": "8"}]
 
 
 def findings_of(program, size=2, **options):

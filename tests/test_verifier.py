@@ -1,6 +1,7 @@
 """The pure logic, on synthetic tags and with seeded properties."""
 
 import itertools
+import resource
 
 import pytest
 import torch
@@ -182,6 +183,19 @@ def test_aliasing_is_found_exactly_when_an_element_is_shared(layouts, first_is_w
     pairs = itertools.combinations(range(len(slots)), 2)
     sharing = [(a, b) for a, b in pairs if elements[a] & elements[b]]
     assert find_overlap(slots) in (sharing or [None])
+
+
+def test_irregular_columns_of_a_large_table_are_told_apart_without_a_map_of_it():
+    def program(rank):
+        table = torch.empty(4096, 65536, dtype=torch.uint8)  # Never touched, so never resident.
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        apart = find_overlap([table[:, 0], table[:, 5], table[:, 6]])
+        crossing = find_overlap([table[:, 0], table[:, 5], table[7, 1:4097]])
+        return apart, crossing, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+    apart, crossing, kibibytes = run_job(program, 1)[0].value
+    assert (apart, crossing) == (None, (1, 2))
+    assert kibibytes < 16 << 10
 
 
 @given(st.integers(), st.integers(2, 200))

@@ -16,19 +16,9 @@ from rankguard._cli.common import add_command_argument, add_strict_option, comma
 from rankguard._reporting.merge import merge
 from rankguard._reporting.reader import read_reports, report_paths
 from rankguard._reporting.render import report_lines, write_lines
-from rankguard._settings import FAMILIES, load_settings, variable_for
+from rankguard._settings import SYNTAX, load_settings, variable_for
 
-_OPTIONS = {
-    "action": ("ACTION", "on an error: log (the default), raise or repair"),
-    "ops": ("LIST", f"the families to tag, of {', '.join(FAMILIES)} (default: all)"),
-    "ignore": ("LIST", "findings to count but not report, each KIND or KIND:SITE_GLOB"),
-    "log_format": ("FORMAT", "text (the default) or json"),
-    "report": ("DIR", "keep the report files in this folder"),
-    "batch": ("N", "send tags once in N calls (default: 1)"),
-    "chaos": ("MODE", "off (the default), fuzz or drill"),
-    "chaos_seed": ("N", "the seed for chaos (default: random)"),
-    "chaos_sites": ("GLOBS", "the sites for chaos; !GLOB excludes"),
-}
+_OPTIONS = {name: syntax for name, syntax in SYNTAX.items() if syntax.help}
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _EPILOG = """\
 Each option sets the RANKGUARD_* variable of the same name. The report goes to stderr. If CMD
@@ -49,7 +39,7 @@ def add_parser(commands: Any) -> None:
         usage="rankguard run [options] -- CMD",
         epilog=_EPILOG,
     )
-    for name, (metavar, text) in _OPTIONS.items():
+    for name, (_, metavar, text) in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
     add_strict_option(parser)
     add_command_argument(parser)

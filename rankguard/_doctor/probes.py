@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from rankguard._call import ALL_GATHER, ALL_TO_ALL, GATHER, REDUCE_SCATTER, SCATTER, Pattern, Route
-from rankguard._intercept.backends import gather_flat, reduce_scatter_flat
+from rankguard._call import Pattern, Route
+from rankguard._intercept import ops
 
 WORD_BYTES = 8
 # With six bits in each byte, no word is a NaN or an infinity in any float dtype.
@@ -18,49 +17,15 @@ _SCRAMBLE = 0x2545F4914F6CDD1D
 
 # A chunk, as its sender and the rank that it was meant for. None is data that nobody sent.
 Origin = tuple[int, int] | None
-# Takes the output and the input, each with a row for each chunk.
-Runner = Callable[[torch.Tensor, torch.Tensor, Any], object]
 
 
 class Probe(NamedTuple):
     op: str
     pattern: Pattern
-    run: Runner
+    run: ops.Probe
 
 
-def _root(group: Any) -> int:
-    return dist.get_global_rank(group, 0)
-
-
-def _coalesced(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
-    group.allgather_coalesced([[row] for row in output], [source[0]]).wait()
-
-
-def _flat_coalesced(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
-    group.allgather_into_tensor_coalesced([output.view(-1)], [source[0]]).wait()
-
-
-# Rooted ops use root 0, and splits are equal: on a miswired gloo, anything else crashes.
-PROBES = (
-    Probe("all_gather", ALL_GATHER, lambda o, s, g: dist.all_gather(list(o), s[0], g)),
-    Probe("all_gather_into_tensor", ALL_GATHER, lambda o, s, g: gather_flat(o.view(-1), s[0], g)),
-    Probe("all_gather_coalesced", ALL_GATHER, _coalesced),
-    Probe("all_gather_into_tensor_coalesced", ALL_GATHER, _flat_coalesced),
-    Probe("gather", GATHER, lambda o, s, g: dist.gather(s[0], list(o) or None, _root(g), g)),
-    Probe("scatter", SCATTER, lambda o, s, g: dist.scatter(o[0], list(s) or None, _root(g), g)),
-    Probe("all_to_all", ALL_TO_ALL, lambda o, s, g: dist.all_to_all(list(o), list(s), g)),
-    Probe("all_to_all_single", ALL_TO_ALL, lambda o, s, g: dist.all_to_all_single(o, s, group=g)),
-    Probe(
-        "reduce_scatter",
-        REDUCE_SCATTER,
-        lambda o, s, g: dist.reduce_scatter(o[0], list(s), group=g),
-    ),
-    Probe(
-        "reduce_scatter_tensor",
-        REDUCE_SCATTER,
-        lambda o, s, g: reduce_scatter_flat(o[0], s.view(-1), g),
-    ),
-)
+PROBES = tuple(Probe(r.op.name, r.op.pattern, r.probe) for r in ops.OPS.values() if r.probe)
 
 
 def dtypes_for(probe: Probe) -> tuple[torch.dtype, ...]:

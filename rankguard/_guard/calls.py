@@ -16,10 +16,10 @@ from rankguard._guard.launch import launch_call, reason_nothing_runs
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.listener import Launch
-from rankguard._intercept.runtime import quiet
+from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.windows import inside_window
 from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 from rankguard._tags.readings import current_stream
@@ -49,13 +49,13 @@ class CallGuard:
         with lane.launching:
             flight = Flight(lane, call, work=launch())
             if lane.outbox is not None:  # Everyone meets here, so a part batch can go along.
-                with contained, quiet():
+                with log_internal_errors, no_torch_modes():
                     flight.exchanges = lane.outbox.send_all(call.stream_async)
         self._track(flight)
 
     def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
         flight = None
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             if not tensors or capturing_graph((device := tensors[0].device).type):
                 return
             for earlier in self.flights.writing(tensors):
@@ -69,7 +69,7 @@ class CallGuard:
             self._track(flight)
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
-        with contained:
+        with log_internal_errors:
             reporter.count_call(name_of(process_group), site, op).skipped[reason] += 1
             reporter.tick()
 
@@ -92,7 +92,7 @@ class CallGuard:
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
         waited = []
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             waited = self.flights.writing(tensors)
         for flight in waited:
             if not flight.belongs_to_python:
@@ -113,7 +113,7 @@ class CallGuard:
             self.flights.add(flight)
             return
         # NCCL has queued it on the current stream, so whatever we queue comes after it.
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             self._land_with_earlier(flight, self.flights.all())
         self._raise_if_due(flight)
 
@@ -121,7 +121,7 @@ class CallGuard:
         earlier = self.flights.all()
         if self.flights.take(flight.work) is None:
             return  # Another thread has it.
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             if capturing_graph(
                 flight.call.device_type if flight.call else flight.written[0].device.type
             ):

@@ -16,7 +16,7 @@ from rankguard._chaos.injector import Injector, start_injector
 from rankguard._finding import Problem
 from rankguard._guard.lane import Lane
 from rankguard._intercept import backends
-from rankguard._reporting.faults import report_fault
+from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import Settings
 from rankguard._site import Site
@@ -106,7 +106,7 @@ class Job:
         try:
             lane = self._equip(lane, group, device_type)
         except Exception as error:
-            report_fault(error)
+            log_internal_error(error)
             lane.refusal = lane.reason = reasons.INTERNAL_ERROR
         self._lanes[group, device_type] = lane
         return lane

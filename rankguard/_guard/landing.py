@@ -8,7 +8,7 @@ from rankguard._guard.check import measure_outputs
 from rankguard._guard.flights import Flight
 from rankguard._guard.job import Job
 from rankguard._guard.launch import hears_from_senders
-from rankguard._reporting.faults import report_fault
+from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._reporting.reporter import reporter
 
 
@@ -26,7 +26,7 @@ def land(flight: Flight, job: Job) -> None:
             if flight.fuzz_tally.chaos[outcome] == 1:
                 reporter.save()  # The search must learn of every site, however the job ends.
     except Exception as error:
-        report_fault(error)
+        log_internal_error(error)
         flight.drop_outputs(reasons.INTERNAL_ERROR)
 
 
@@ -45,7 +45,7 @@ def _measure(flight: Flight, call: Call) -> None:
     except MemoryGone:
         flight.drop_outputs(reasons.OUTPUT_GONE)
     except Exception as error:
-        report_fault(error)
+        log_internal_error(error)
         flight.drop_outputs(reasons.INTERNAL_ERROR)
 
 

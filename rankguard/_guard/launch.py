@@ -13,10 +13,10 @@ from rankguard._guard.job import Job
 from rankguard._guard.lane import Lane
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.listener import Launch
-from rankguard._intercept.runtime import quiet
+from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.windows import inside_window
 from rankguard._intercept.work import raw_is_completed, raw_wait
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
 from rankguard._tags.readings import current_stream
@@ -33,7 +33,7 @@ def launch_call(call: Call, launch: Launch, job: Job, flights: Flights) -> Fligh
 
     flight = Flight(lane, call)
     with lane.launching:
-        with quiet():
+        with no_torch_modes():
             _before_payload(flight, call, tally, job, flights)
         try:
             flight.work = launch()
@@ -41,7 +41,7 @@ def launch_call(call: Call, launch: Launch, job: Job, flights: Flights) -> Fligh
             flight.drop_outputs(reasons.FAILED)  # Torch sent nothing, so neither do we.
             raise
         if flight.check is not None:
-            with contained, quiet():
+            with log_internal_errors, no_torch_modes():
                 _after_payload(flight, call, flight.check, job)
     return flight
 
@@ -66,7 +66,7 @@ def _before_payload(flight: Flight, call: Call, tally: Tally, job: Job, flights:
         tally.skipped[reasons.FAMILY_OFF] += 1
     elif lane.refusal is not None:
         tally.skipped[lane.reason] += 1
-        with contained:
+        with log_internal_errors:
             job.warn_inactive(lane, call.op.name, call.site)
     else:
         flight.check = open_check(call, lane.group, tally)
@@ -131,7 +131,7 @@ def _after_payload(flight: Flight, call: Call, check: Check, job: Job) -> None:
         check.give_up(reasons.NOT_AGREED)
     else:
         check.give_up(lane.reason)
-        with contained:
+        with log_internal_errors:
             job.warn_inactive(lane, call.op.name, call.site)
 
 

@@ -22,8 +22,8 @@ from rankguard._guard.outbox import Outbox
 from rankguard._intercept import backends
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.groups import can_keep_rank_order
-from rankguard._intercept.runtime import quiet
-from rankguard._reporting.faults import contained
+from rankguard._intercept.runtime import no_torch_modes
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 from rankguard._tags.host_channel import keep_forever
@@ -44,7 +44,7 @@ class Lifecycle:
             self._start(store, rank, size, late=False)
 
     def join_unannounced(self) -> None:
-        with contained:
+        with log_internal_errors:
             reporter.job_started(dist.get_rank(), dist.get_world_size(), torch.__version__)
 
     @property
@@ -57,14 +57,14 @@ class Lifecycle:
         self.leave()
         self._start(backends.default_store(), dist.get_rank(), dist.get_world_size(), late=True)
         job = self._calls.job
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             if job.roster is not None and dist.get_backend() != "fake":
                 job.roster.await_everyone(_ARMING_SECONDS)
             for group in backends.registered_groups():
                 job.open_lanes(group, None, just_created=False)
 
     def configure_chaos(self) -> None:
-        with contained:
+        with log_internal_errors:
             self._calls.job.configure_chaos(reporter.settings)
 
     def leave(self) -> None:
@@ -75,7 +75,7 @@ class Lifecycle:
             roster.withdraw()
 
     def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None:
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             self._calls.job.open_lanes(process_group, global_ranks, just_created=True)
 
     def group_ending(self, process_group: Any | None) -> None:
@@ -94,7 +94,7 @@ class Lifecycle:
     def flush(self) -> None:
         lanes = self._calls.job.lanes()
         outboxes = [lane.outbox for lane in lanes if lane.outbox is not None]
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             sent = []
             for lane in lanes:
                 with lane.launching:
@@ -108,7 +108,7 @@ class Lifecycle:
             outbox.responder.raise_if_due()
 
     def poll(self) -> None:
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             if not capturing_graph("cuda" if torch.cuda.is_initialized() else "cpu"):
                 self._calls.flights.sweep()
                 for lane in self._calls.job.lanes():
@@ -131,7 +131,7 @@ class Lifecycle:
 
     def _start(self, store: Any, rank: int, size: int, late: bool) -> None:
         self._end(None)  # An earlier start may have failed halfway.
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             reporter.job_started(rank, size, torch.__version__)
             self._calls.job.announce(store, rank, size, reporter.settings, late)
             start_observing(rank)
@@ -148,7 +148,7 @@ class Lifecycle:
         return outboxes
 
     def _settle(self, lanes: list[Lane], closes: Callable[[Lane], bool]) -> None:
-        with contained, quiet():
+        with log_internal_errors, no_torch_modes():
             for flight in self._calls.flights.all():
                 if flight.lane in lanes:
                     self._calls.flights.abandon(flight, reasons.NEVER_WAITED)
@@ -164,7 +164,7 @@ class Lifecycle:
                     time.sleep(0.001)
                     outbox.poll()
         for lane in filter(closes, lanes):
-            with contained:
+            with log_internal_errors:
                 lane.close("the guard has ended on this group")
 
 

@@ -14,7 +14,7 @@ from rankguard import _reasons as reasons
 from rankguard._call import Call, Parts, Route
 from rankguard._guard.check import Check
 from rankguard._guard.respond import Responder
-from rankguard._reporting.faults import report_fault
+from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._tags.channel import Channel, TagsLost, Transfer
 
 _POLL_ABOVE = 32
@@ -144,7 +144,7 @@ class Outbox:
             except Exception as error:
                 lost = isinstance(error, TagsLost | RuntimeError)  # Torch's: the group is failing.
                 if not lost:
-                    report_fault(error)
+                    log_internal_error(error)
                 for check in checks:
                     check.give_up(reasons.TAGS_LOST if lost else reasons.INTERNAL_ERROR)
             else:
@@ -185,5 +185,5 @@ class Outbox:
         try:
             self.responder.conclude(check, outputs)
         except Exception as error:
-            report_fault(error)
+            log_internal_error(error)
             check.give_up(reasons.INTERNAL_ERROR)

@@ -13,31 +13,12 @@ from torch.distributed import ProcessGroup
 from rankguard import _reasons as reasons
 from rankguard._context import holding, unguarded
 from rankguard._intercept.listener import CallListener
+from rankguard._intercept.ops import OPS
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
 from rankguard._intercept.sites import find_site
 
-_METHODS = {
-    "all_gather": ("allgather",),
-    "all_gather_into_tensor": ("_allgather_base", "all_gather_single"),
-    "all_gather_coalesced": ("allgather_coalesced",),
-    "all_gather_into_tensor_coalesced": (
-        "allgather_into_tensor_coalesced",
-        "all_gather_single_coalesced",
-    ),
-    "gather": ("gather",),
-    "gather_single": ("gather_into_tensor", "gather_single"),
-    "scatter": ("scatter",),
-    "all_to_all": ("alltoall",),
-    "all_to_all_single": ("alltoall_base", "all_to_all_single"),
-    "reduce_scatter": ("reduce_scatter",),
-    "reduce_scatter_tensor": ("_reduce_scatter_base", "reduce_scatter_single"),
-    "reduce_scatter_tensor_coalesced": (
-        "reduce_scatter_tensor_coalesced",
-        "reduce_scatter_single_coalesced",
-    ),
-}
-_OP_OF_METHOD = {name: op for op, names in _METHODS.items() for name in names}
+_OP_OF_METHOD = {name: row.op.name for row in OPS.values() for name in row.methods}
 
 # A Python group often hands the call on to a raw backend. That is one call.
 _counted = ContextVar("rankguard_bypass_counted", default=False)

@@ -11,7 +11,7 @@ import torch
 from rankguard._context import current_module
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.sites import frames_from
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 
 # A rank that compiles or recomputes a module names it through these, and another may not.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -29,7 +29,7 @@ def install_fsdp_labels(patches: Patches) -> None:
 
 def _labelled(wrapped: Any, param_group: Any, args: Any, kwargs: Any) -> Any:
     name = ""
-    with contained:
+    with log_internal_errors:
         path = (param_group._module_fqn or _root_name(param_group)).split(".")
         name = ".".join(part for part in path if part not in _WRAPPER_NAMES)
     token = current_module.set(name)

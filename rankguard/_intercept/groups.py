@@ -16,9 +16,9 @@ from rankguard._finding import RankGuardError
 from rankguard._intercept.backends import global_ranks_of
 from rankguard._intercept.listener import GroupListener
 from rankguard._intercept.patches import Patches, Wrapper
-from rankguard._intercept.runtime import quiet
+from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.sites import find_site
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 
 _api: Any = dist.distributed_c10d
 
@@ -32,9 +32,10 @@ def can_keep_rank_order() -> bool:
 
 def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
     def wrap_public(name: str, wrapper: Wrapper) -> None:
-        for module in (_api, dist):
-            if hasattr(module, name):
-                patches.wrap(module, name, wrapper)
+        if hasattr(dist, name):
+            patches.wrap_export(dist, name, wrapper)
+        elif hasattr(_api, name):
+            patches.wrap(_api, name, wrapper)
 
     known = {"group_size", "group_rank", "global_ranks_in_group", "store"}
     if not known <= inspect.signature(_api._new_process_group_helper).parameters.keys():
@@ -76,7 +77,7 @@ def _requesting(listener: GroupListener) -> Wrapper:
             asked, given = itertools.tee(asked)
             args = given, *args[1:]
         group = wrapped(*args, **kwargs)
-        with contained:
+        with log_internal_errors:
             _note_request(listener, "new_group", group, asked)
         return group
 
@@ -89,7 +90,7 @@ def _splitting(listener: GroupListener) -> Wrapper:
         ranks = global_ranks_of(group)
         if ranks is not None:
             listener.group_created(group, ranks)
-            with contained:
+            with log_internal_errors:
                 given = _arguments(wrapped, args, kwargs)
                 parent = dist.get_process_group_ranks(given.get("parent_pg") or dist.group.WORLD)
                 splits = ([parent[rank] for rank in split] for split in given["split_ranks"])
@@ -147,7 +148,7 @@ def _meshing(listener: GroupListener, maker: str) -> Wrapper:
             result = wrapped(*args, **kwargs)
         # A slice of a mesh is made with no groups, and is given its parent's.
         if maker == "from_group" or kwargs.get("_init_backend", True):
-            with contained, quiet():
+            with log_internal_errors, no_torch_modes():
                 mesh = result if maker == "from_group" else instance
                 listener.mesh_created(_dimensions(mesh), find_site())
         return result

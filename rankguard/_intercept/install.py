@@ -10,7 +10,7 @@ from rankguard._intercept.groups import install_group_hooks
 from rankguard._intercept.kernels import install_kernels
 from rankguard._intercept.listener import CallListener, GroupListener
 from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import below_autograd, quiet
+from rankguard._intercept.runtime import below_autograd, no_torch_modes
 from rankguard._intercept.windows import install_window_hooks
 from rankguard._intercept.work import functional_calls_in_flight, install_work_hooks
 
@@ -19,7 +19,7 @@ def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
     """Raises, with torch as it was, if this version of torch lacks something that we need."""
     patches = Patches()
     try:
-        with quiet(), below_autograd():
+        with no_torch_modes(), below_autograd():
             functional_calls_in_flight()
         install_kernels(patches, calls)
         install_work_hooks(patches, calls)

@@ -15,7 +15,7 @@ from rankguard._context import unguarded
 from rankguard._intercept.listener import CallListener, Launch
 from rankguard._intercept.ops import OPS, WRITING_OPS, Row
 from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import quiet, untraced
+from rankguard._intercept.runtime import no_torch_modes, untraced
 from rankguard._intercept.sites import caller_argument, find_site
 
 Kernel = Callable[..., Any]
@@ -94,7 +94,7 @@ def _name_of(reduce_op: Any) -> str:
 
 
 def _device_of(nested: Any) -> tuple[torch.device, str]:
-    with quiet():
+    with no_torch_modes():
         devices = (leaf.device for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor))
         return next(((device, device.type) for device in devices), _CPU)
 
@@ -150,7 +150,7 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
             call.route = Route(pattern, takes_maximum=call.reduce_op in ("MIN", "MAX"))
         try:
             call.site = find_site()
-            with quiet():
+            with no_torch_modes():
                 call.outputs, call.inputs = row.layout(args[0], args[1], group.size(), args[3:])
         except Exception as error:  # Usually arguments that torch is about to reject.
             call.fault = error

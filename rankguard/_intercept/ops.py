@@ -1,6 +1,7 @@
 """The order-sensitive dispatcher ops, and how each lays out its inputs and outputs.
 
-Every op takes its outputs, its inputs and its group, in that order. A new op is a row in `OPS`.
+Every op takes its outputs, its inputs and its group, in that order. `OPS` is the one list of them:
+the kernels, the hooks on raw backends, the doctor and the tests' faults all read it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 
 from rankguard._call import (
@@ -22,14 +24,19 @@ from rankguard._call import (
     Parts,
     Shape,
 )
+from rankguard._intercept.backends import gather_flat, reduce_scatter_flat
 
 # From outputs, inputs, group size and the further arguments: the parts of outputs and inputs.
 Layout = Callable[[Any, Any, int, Sequence[Any]], tuple[Parts, Parts]]
+# Makes the call for the doctor, from an output and an input with a row for each chunk, and a group.
+Probe = Callable[[Tensor, Tensor, Any], object]
 
 
 class Row(NamedTuple):
     op: Op
     layout: Layout
+    methods: tuple[str, ...]  # Its names on a `ProcessGroup` or backend, in any version of torch.
+    probe: Probe | None = None
     optional: bool = False  # Only newer versions of torch have it.
 
 
@@ -106,31 +113,82 @@ def _gather_flat_to_root(output: Any, piece: Any, size: int, rest: Any) -> tuple
     return _gather_flat(output, piece, size, rest) if is_root else ((), (_single(piece),))
 
 
+def _first_rank(group: Any) -> int:
+    return dist.get_global_rank(group, 0)
+
+
+# The probes use root 0 and equal splits: on a miswired gloo, anything else crashes.
 OPS = {
     "allgather_": Row(
-        Op("all_gather", ALL_GATHER, "tensor", "tensor_list", may_reshape=True), _gather_lists
+        Op("all_gather", ALL_GATHER, "tensor", "tensor_list", may_reshape=True),
+        _gather_lists,
+        ("allgather",),
+        lambda out, rows, group: dist.all_gather(list(out), rows[0], group),
     ),
-    "_allgather_base_": Row(Op("all_gather_into_tensor", ALL_GATHER), _gather_flat),
-    "allgather_coalesced_": Row(Op("all_gather_coalesced", ALL_GATHER), _gather_by_rank),
+    "_allgather_base_": Row(
+        Op("all_gather_into_tensor", ALL_GATHER),
+        _gather_flat,
+        ("_allgather_base", "all_gather_single"),
+        lambda out, rows, group: gather_flat(out.view(-1), rows[0], group),
+    ),
+    "allgather_coalesced_": Row(
+        Op("all_gather_coalesced", ALL_GATHER),
+        _gather_by_rank,
+        ("allgather_coalesced",),
+        lambda out, rows, group: group.allgather_coalesced([[o] for o in out], [rows[0]]).wait(),
+    ),
     "allgather_into_tensor_coalesced_": Row(
-        Op("all_gather_into_tensor_coalesced", ALL_GATHER), _gather_flats
+        Op("all_gather_into_tensor_coalesced", ALL_GATHER),
+        _gather_flats,
+        ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
+        lambda out, rows, g: g.allgather_into_tensor_coalesced([out.view(-1)], [rows[0]]).wait(),
     ),
-    "gather_": Row(Op("gather", GATHER, "tensor", "gather_list"), _gather_lists),
-    "gather_into_tensor_": Row(Op("gather_single", GATHER), _gather_flat_to_root, optional=True),
-    "scatter_": Row(Op("scatter", SCATTER, "scatter_list", "tensor"), _reversed(_gather_lists)),
+    "gather_": Row(
+        Op("gather", GATHER, "tensor", "gather_list"),
+        _gather_lists,
+        ("gather",),
+        lambda out, rows, group: dist.gather(rows[0], list(out) or None, _first_rank(group), group),
+    ),
+    "gather_into_tensor_": Row(
+        Op("gather_single", GATHER),
+        _gather_flat_to_root,
+        ("gather_into_tensor", "gather_single"),
+        optional=True,
+    ),
+    "scatter_": Row(
+        Op("scatter", SCATTER, "scatter_list", "tensor"),
+        _reversed(_gather_lists),
+        ("scatter",),
+        lambda out, rows, g: dist.scatter(out[0], list(rows) or None, _first_rank(g), g),
+    ),
     "alltoall_": Row(
-        Op("all_to_all", ALL_TO_ALL, "input_tensor_list", "output_tensor_list"), _all_to_all_lists
+        Op("all_to_all", ALL_TO_ALL, "input_tensor_list", "output_tensor_list"),
+        _all_to_all_lists,
+        ("alltoall",),
+        lambda out, rows, group: dist.all_to_all(list(out), list(rows), group),
     ),
-    "alltoall_base_": Row(Op("all_to_all_single", ALL_TO_ALL, may_reshape=True), _all_to_all_flat),
+    "alltoall_base_": Row(
+        Op("all_to_all_single", ALL_TO_ALL, may_reshape=True),
+        _all_to_all_flat,
+        ("alltoall_base", "all_to_all_single"),
+        lambda out, rows, group: dist.all_to_all_single(out, rows, group=group),
+    ),
     "reduce_scatter_": Row(
-        Op("reduce_scatter", REDUCE_SCATTER, "input_list"), _reversed(_gather_lists)
+        Op("reduce_scatter", REDUCE_SCATTER, "input_list"),
+        _reversed(_gather_lists),
+        ("reduce_scatter",),
+        lambda out, rows, group: dist.reduce_scatter(out[0], list(rows), group=group),
     ),
     "_reduce_scatter_base_": Row(
-        Op("reduce_scatter_tensor", REDUCE_SCATTER, ends_in_wait=True), _reversed(_gather_flat)
+        Op("reduce_scatter_tensor", REDUCE_SCATTER, ends_in_wait=True),
+        _reversed(_gather_flat),
+        ("_reduce_scatter_base", "reduce_scatter_single"),
+        lambda out, rows, group: reduce_scatter_flat(out[0], rows.view(-1), group),
     ),
     "reduce_scatter_tensor_coalesced_": Row(
         Op("reduce_scatter_tensor_coalesced", REDUCE_SCATTER, ends_in_wait=True),
         _reversed(_gather_flats),
+        ("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
     ),
 }
 

@@ -3,16 +3,48 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import pkgutil
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import wrapt
 
 from rankguard._intercept.runtime import untraced
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    def __reduce_ex__(self, protocol: object) -> Any:
+        if self._self_instance is None:
+            return self._self_parent.__reduce_ex__(protocol)
+        return getattr, (self._self_instance, self.__name__)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        if self._self_instance is None:
+            return self
+        return getattr(copy.deepcopy(self._self_instance, memo), self.__name__)
+
+
+class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A wrapper that is pickled by name and never copied, like the function that it wraps."""
+
+    __bound_function_wrapper__ = _BoundWrapper
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
 
 
 class Patches:
@@ -29,19 +61,30 @@ class Patches:
             self._inverses.pop()()
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        """Wrap a Python function or method."""
-
-        def while_active(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            # The program may keep a reference to the wrapper, or wrap it in turn.
-            if self.active:
-                return wrapper(wrapped, instance, args, kwargs)
-            return wrapped(*args, **kwargs)
-
-        handle = wrapt.wrap_function_wrapper(owner, name, untraced(while_active))
+        """Wrap a Python function or method, in the module or class that defines it."""
+        handle = wrapt.wrap_object(owner, name, _Wrapper, (self._while_active(wrapper),))
         self.on_undo(partial(_unwrap, owner, name, handle))
+
+    def wrap_export(self, module: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap a function under the name by which `module` exports it, and under no other.
+
+        Pickle refuses a function that its own module no longer holds, and the program may have
+        imported this one before us.
+        """
+        wrapped, while_active = getattr(module, name), self._while_active(wrapper)
+
+        @wraps(wrapped)
+        def export(*args: Any, **kwargs: Any) -> Any:
+            return while_active(wrapped, None, args, kwargs)
+
+        self.replace(module, name, export)
 
     def replace(self, owner: Any, name: str, method: Any) -> None:
         """Put a plain function on a pybind class or module, where wrapt crashes compiled code."""
+        is_class = isinstance(owner, type)
+        method.__module__ = owner.__module__ if is_class else owner.__name__
+        method.__qualname__ = f"{owner.__qualname__}.{name}" if is_class else name
+        method.__name__ = name  # With these three, pickle finds it under its new name.
         original = vars(owner).get(name)
         setattr(owner, name, method)
 
@@ -60,10 +103,19 @@ class Patches:
 
         def while_active(imported: Any) -> None:
             if self.active:
-                with contained:
+                with log_internal_errors:
                     patch(imported)
 
         wrapt.register_post_import_hook(while_active, module)
+
+    def _while_active(self, wrapper: Wrapper) -> Wrapper:
+        def while_active(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            # The program may keep a reference to the wrapper, or wrap it in turn.
+            if self.active:
+                return wrapper(wrapped, instance, args, kwargs)
+            return wrapped(*args, **kwargs)
+
+        return untraced(while_active)
 
 
 def _unwrap(owner: Any, name: str, handle: Any) -> None:

@@ -43,7 +43,7 @@ def untraced(function: F) -> F:
     return cast(F, hide_from_dynamo(entry))
 
 
-def quiet() -> AbstractContextManager[object]:
+def no_torch_modes() -> AbstractContextManager[object]:
     """Tensor work in this block reaches no mode, default device or profiler of the program's."""
     return _quiet_while_watched() if _profiling() or _dispatch_modes() else _no_function_modes()
 

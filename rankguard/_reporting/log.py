@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import logging
@@ -11,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from rankguard._finding import Finding
+from rankguard._signals import is_interruption
 from rankguard._text import printable
 
 _logger = logging.getLogger("rankguard")
@@ -69,9 +69,12 @@ def _render(logger: object, level: str, entry: Any) -> str:
 
 
 def _write(line: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is closed or gone.
+    try:
         sys.stderr.write(line + "\n")  # One write, so that ranks do not interleave.
         sys.stderr.flush()
+    except (AttributeError, OSError, ValueError) as error:  # stderr is closed or gone.
+        if is_interruption(error):
+            raise
 
 
 class _StderrFallback(logging.Handler):

@@ -13,6 +13,7 @@ from typing import Any
 
 from rankguard._reporting import log
 from rankguard._reporting.ledger import Entry, Ledger
+from rankguard._signals import is_interruption
 
 FORMAT_NAME = "rankguard-report"
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ class ReportFile:
                     file.write(_lines(records))
                 os.replace(draft, self._path)
             finally:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(FileNotFoundError):
                     os.remove(draft)
 
     @contextlib.contextmanager
@@ -57,6 +58,8 @@ class ReportFile:
         try:
             yield
         except OSError as error:
+            if is_interruption(error):  # A deadline's TimeoutError is an OSError.
+                raise
             if not self._warned:
                 self._warned = True
                 log.warning(

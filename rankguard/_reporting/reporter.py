@@ -14,7 +14,7 @@ from typing import Any
 from rankguard._call import Group
 from rankguard._finding import Finding, Problem
 from rankguard._reporting import log
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Ledger, Tally
 from rankguard._reporting.report_file import ReportFile
 from rankguard._reporting.summary import print_summary
@@ -84,7 +84,7 @@ class Reporter:
 
     def save(self) -> None:
         folder = self.settings.report
-        with contained, self._lock:
+        with log_internal_errors, self._lock:
             if folder is None or not self._identity:
                 self._file = None
                 return
@@ -125,10 +125,10 @@ class Reporter:
         with self._lock:
             entry = self.ledger.add(finding, ignored)
             if entry.count == 1:
-                with contained:
+                with log_internal_errors:
                     if self._file is not None:
                         self._file.append(entry)
-                with contained:
+                with log_internal_errors:
                     if logged and not ignored:
                         log.finding(finding)
         return not ignored

@@ -10,7 +10,7 @@ import torch
 from rankguard._call import ALL_TO_ALL, GATHER, SCATTER, Parts, Route
 from rankguard._intercept.backends import Wire
 from rankguard._intercept.work import raw_is_completed, raw_wait
-from rankguard._reporting.faults import contained
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._tags.channel import TagsLost, empty_samples
 from rankguard._tags.device_digest import device_digests
 from rankguard._tags.host_digest import memory_of
@@ -47,7 +47,7 @@ class DeviceChannel:
         sent = torch.zeros(rows_out * row, dtype=torch.int64, device=device)
         received = torch.zeros(rows_in * row, dtype=torch.int64, device=device)
         samples = empty_samples(layout.capacity, size, device) if pattern.reduces else None
-        with contained:
+        with log_internal_errors:
             if rows_out:
                 sent = _fill(layout, letters, pattern.dealt, device, samples)
 

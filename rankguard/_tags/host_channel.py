@@ -13,7 +13,7 @@ import torch
 from rankguard._call import GATHER, SCATTER, Parts, Route
 from rankguard._intercept.backends import Wire
 from rankguard._intercept.work import raw_is_completed, raw_wait
-from rankguard._reporting.faults import report_fault
+from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._tags.channel import TagsLost, empty_samples
 from rankguard._tags.host_digest import host_digests, memory_of
 from rankguard._tags.layout import Layout, Letter, Tags
@@ -85,7 +85,7 @@ class HostChannel:
                 if samples is not None and letter.samples is not None:
                     samples[index] = letter.samples
         except Exception as error:
-            report_fault(error)
+            log_internal_error(error)
             buffers.sent.zero_()
 
         self._busy.add(buffers)
