@@ -18,25 +18,26 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
+    name: str
     family: str
     rooted: bool = False
     dealt: bool = False  # A sender has a different chunk for each receiver.
     reduces: bool = False
 
 
-ALL_GATHER = Pattern("gather")
-GATHER = Pattern("gather", rooted=True)
-SCATTER = Pattern("scatter", rooted=True, dealt=True)
-ALL_TO_ALL = Pattern("all_to_all", dealt=True)
-REDUCE_SCATTER = Pattern("reduce_scatter", reduces=True)
+ALL_GATHER = Pattern("all_gather", "gather")
+GATHER = Pattern("gather", "gather", rooted=True)
+SCATTER = Pattern("scatter", "scatter", rooted=True, dealt=True)
+ALL_TO_ALL = Pattern("all_to_all", "all_to_all", dealt=True)
+REDUCE_SCATTER = Pattern("reduce_scatter", "reduce_scatter", reduces=True)
+PATTERNS = {p.name: p for p in (ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL, REDUCE_SCATTER)}
 
 
 class Route(NamedTuple):
-    """Calls with the same route can have their tags travel in one message."""
+    """Who sends to whom."""
 
     pattern: Pattern
     root: int = 0
-    takes_maximum: bool = False
 
     def sends(self, rank: int) -> bool:
         return self.pattern is not SCATTER or rank == self.root
@@ -75,7 +76,8 @@ class Group:
     def describe(self, rank: int, suffix: str = "") -> str:
         """Name a group rank, with its global rank where the two differ."""
         global_rank = self.global_ranks[rank]
-        return f"rank {rank}{suffix}" + (f" (global rank {global_rank})" * (global_rank != rank))
+        note = "" if global_rank == rank else f" (global rank {global_rank})"
+        return f"rank {rank}{suffix}{note}"
 
 
 @dataclass(slots=True)
@@ -110,7 +112,6 @@ class Call:
     device: torch.device
     device_type: str  # Reading it off the device costs a microsecond each time.
     blocking: bool  # The caller waits straight away.
-    stream_async: bool  # On NCCL: it runs on the communicator's stream, not the current one.
     site: Site = UNKNOWN_SITE
     reduce_op: str = ""
     inputs: Parts = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,6 +37,15 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What the checks made of one call. It counts as verified unless `unverified` says why not."""
+
+    problems: Sequence[Problem] = ()
+    unverified: str | None = None
+    indistinguishable: bool = False
+
+
+@dataclass(frozen=True)
 class Finding:
     """One thing that went wrong, as one rank saw it. `str()` gives the logged message."""
 
@@ -65,7 +75,7 @@ class Finding:
         if self.rank not in (None, self.global_rank):
             who += f", global rank {self.global_rank}"
         place.append(f"{who} on {self.host}")
-        marks = " [injected]" * self.injected + " [repaired]" * self.repaired
+        marks = (" [injected]" if self.injected else "") + (" [repaired]" if self.repaired else "")
         lines = [
             f"rankguard: {self.kind}{marks} in {self.op} at {short_site(self.site)}"
             f" ({', '.join(place)})",

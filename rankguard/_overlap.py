@@ -19,6 +19,24 @@ View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+def share_memory(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> bool:
+    """Whether the two sides' memory meets. Overlap within one side may count, if they are close."""
+    ours, theirs = (sorted(map(span_of, _with_elements(side))) for side in (left, right))
+    i = j = 0
+    while i < len(ours) and j < len(theirs):
+        if ours[i][1] <= theirs[j][0]:
+            i += 1
+        elif theirs[j][1] <= ours[i][0]:
+            j += 1
+        else:
+            return find_overlap([*_with_elements(left), *_with_elements(right)]) is not None
+    return False
+
+
+def _with_elements(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and tensor.numel()]
+
+
 def find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
     """The places of two tensors that have an element in common."""
     spans = list(map(span_of, tensors))

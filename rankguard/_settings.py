@@ -122,8 +122,8 @@ class Settings:
     accelerator_path: bool = _setting(False, _boolean)
 
     @property
-    def wire(self) -> tuple[object, ...]:
-        return tuple(getattr(self, name) for name in WIRE_SETTINGS)
+    def waits_at_each_call(self) -> bool:
+        return self.action != "log" and self.batch == 1
 
     @property
     def chaos_plan(self) -> tuple[object, ...]:
@@ -135,7 +135,6 @@ class Settings:
 
 
 SYNTAX: dict[str, Syntax] = {f.name: f.metadata["syntax"] for f in fields(Settings)}
-WIRE_SETTINGS = ("ops", "batch", "accelerator_path")
 
 
 def variable_for(name: str) -> str:

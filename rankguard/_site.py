@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 SIGNATURE_LEVELS = 6
 LEVEL_BYTES = 4
-SIGNATURE_BYTES = SIGNATURE_LEVELS * LEVEL_BYTES
+SIGNATURE_BYTES = (1 + SIGNATURE_LEVELS) * LEVEL_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,8 @@ class Site:
     where: str
     via: str | None = None
     stack: tuple[str, ...] = ()  # Innermost first, without torch's frames.
-    # Hashes of ever more of the stack, from the inside. They do not depend on install paths.
+    # Hashes of the outermost function's name, and then of ever more of the stack, from the inside.
+    # They do not depend on install paths.
     signature: bytes = bytes(SIGNATURE_BYTES)
     owner: str | None = None  # The sharding library that made the call for itself.
     in_checkpoint: bool = False

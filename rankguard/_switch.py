@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any
 
+from rankguard._exit import after_other_threads, exit_with_failure
 from rankguard._finding import Finding
 from rankguard._reporting import log
 from rankguard._reporting.internal_errors import log_internal_errors
@@ -19,7 +20,6 @@ from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import (
     SYNTAX,
-    WIRE_SETTINGS,
     SettingsError,
     load_settings,
     switched_off,
@@ -28,8 +28,8 @@ from rankguard._settings import (
 from rankguard._startup import when_torch_is_imported
 
 if TYPE_CHECKING:
-    from rankguard._guard.lifecycle import Lifecycle
     from rankguard._intercept.patches import Patches
+    from rankguard._journal.lifecycle import Lifecycle
 
 _KEYWORDS = Signature([Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in SYNTAX])
 
@@ -60,6 +60,8 @@ def enable(**keywords: object) -> None:
         _keywords.update(given)
         _wanted = True
         earlier = reporter.settings
+        if _lifecycle is not None:
+            _lifecycle.end_batches()  # Earlier calls are judged under the settings of their time.
         reporter.configure(settings)
         if _lifecycle is None and "torch" in sys.modules:
             _install()
@@ -67,9 +69,11 @@ def enable(**keywords: object) -> None:
             return
         _warn_of_unknown_variables()
         _register_worker_exit()
-        # A rank whose own values stay the same must start afresh with those whose values change.
-        rewired = settings.wire != earlier.wire or not given.keys().isdisjoint(WIRE_SETTINGS)
-        if rewired or _lifecycle.needs_arming:
+        # A rank whose own path stays the same must start afresh with those whose path changes.
+        new_path = (
+            "accelerator_path" in given or settings.accelerator_path != earlier.accelerator_path
+        )
+        if new_path or _lifecycle.needs_arming:
             _lifecycle.arm()
         elif settings.chaos_plan != earlier.chaos_plan:
             _lifecycle.configure_chaos()
@@ -96,7 +100,7 @@ def is_enabled() -> bool:
 
 
 def flush() -> None:
-    """Finish the checks of all calls that have completed. When batching, all ranks call it."""
+    """Wait for the verdicts on all calls that have completed. One rank may call it alone."""
     if _lifecycle is not None:
         _lifecycle.flush()
 
@@ -104,14 +108,14 @@ def flush() -> None:
 def findings() -> list[Finding]:
     """This process's findings, oldest first: the first 500 and the latest 500."""
     if _lifecycle is not None:
-        _lifecycle.poll()
+        _lifecycle.settle()
     return reporter.ledger.findings()
 
 
 def stats() -> Stats:
     """This process's counts so far."""
     if _lifecycle is not None:
-        _lifecycle.poll()
+        _lifecycle.settle()
     return reporter.ledger.stats()
 
 
@@ -147,9 +151,9 @@ def _install() -> None:
         _wanted = False
         return
     try:
-        from rankguard._guard.calls import CallGuard
-        from rankguard._guard.lifecycle import Lifecycle
         from rankguard._intercept.install import install_hooks
+        from rankguard._journal.calls import CallGuard
+        from rankguard._journal.lifecycle import Lifecycle
 
         calls = CallGuard()
         lifecycle = Lifecycle(calls, _before_job)
@@ -187,18 +191,22 @@ def _warn_of_unknown_variables() -> None:
 
 
 def _register_worker_exit() -> None:
-    # A forked worker skips `atexit`.
+    # A forked worker skips `atexit`. This comes after its queues have been flushed.
     global _worker_exit_for
     if multiprocessing.parent_process() is not None and _worker_exit_for != os.getpid():
         _worker_exit_for = os.getpid()
-        multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, after_other_threads, (_at_exit,), exitpriority=-100)
 
 
 def _at_exit() -> None:
+    error = None
     with log_internal_errors:
         if _lifecycle is not None:
-            _lifecycle.process_exiting()
+            error = _lifecycle.process_exiting()
         reporter.summarise()
+    if error is not None:
+        log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")
+        exit_with_failure()
 
 
 def _after_fork() -> None:

@@ -5,11 +5,11 @@ unguarded variant, the control, shows the noise.
 """
 
 import argparse
-import cProfile
+import contextlib
+import itertools
 import json
 import multiprocessing
 import os
-import pstats
 import socket
 import statistics
 import subprocess
@@ -17,26 +17,28 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import rankguard
-from rankguard import _call
-from rankguard._checks.aliasing import find_aliased_slots
-from rankguard._checks.crossing import CrossingWatch
-from rankguard._checks.evidence import Evidence
-from rankguard._checks.verdict import judge
+from rankguard import _call, _switch
+from rankguard._audit import budget
+from rankguard._audit.summaries import summarise
 from rankguard._intercept.ops import OPS
-from rankguard._site import UNKNOWN_SITE
-from rankguard._tags.device_digest import device_digests
-from rankguard._tags.host_digest import host_digests
-from rankguard._tags.layout import Layout, Letter, forms_of
+from rankguard._intercept.store_socket import StoreSocket
+from rankguard._journal.device_digest import device_digests
+from rankguard._journal.host_digest import host_digests
+from rankguard._journal.plan import Plans
+from rankguard._journal.readings import read_digests
 from rankguard._text import byte_size
 
-GUARDS = {"default": {"batch": 1}, "batch=64": {"batch": 64}}
+GUARDS = {
+    "log": {},
+    "raise": {"action": "raise"},
+    "raise, batch=64": {"action": "raise", "batch": 64},
+}
 PARTS = {}
 
 
@@ -45,21 +47,46 @@ def part(function):
     return function
 
 
+@contextlib.contextmanager
+def store_server():
+    """A TCPStore in a process of its own, as under torchrun. Yields its port and its CPU clock."""
+
+    def serve(pipe):
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        pipe.send(store.port)
+        while pipe.recv():
+            pipe.send(time.process_time())
+
+    def cpu_seconds():
+        ours.send(True)
+        return ours.recv()
+
+    ours, theirs = multiprocessing.Pipe()
+    server = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,))
+    server.start()
+    try:
+        yield ours.recv(), cpu_seconds
+    finally:
+        server.kill()
+        server.join()
+
+
 def on_ranks(size, program):
     """Runs `program(rank)` on forked gloo ranks. Rank 0 prints."""
 
-    def main(rank, store):
+    def main(rank, port):
         torch.set_num_threads(1)  # After a fork, two threads must not race to rebuild the pool.
-        dist.init_process_group("gloo", store, rank=rank, world_size=size)
+        store = dist.TCPStore("127.0.0.1", port)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         program(rank)
         dist.barrier()
         sys.stdout.flush()
         os._exit(0)
 
     sys.stdout.flush()
-    with tempfile.TemporaryDirectory() as folder:
-        store, context = Path(folder, "store").as_uri(), multiprocessing.get_context("fork")
-        ranks = [context.Process(target=main, args=(rank, store)) for rank in range(size)]
+    with store_server() as (port, _):
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=main, args=(rank, port)) for rank in range(size)]
         for process in ranks:
             process.start()
         for process in ranks:
@@ -134,38 +161,63 @@ def gathers(rounds):
     on_ranks(4, program)
 
 
+def audit_seconds():
+    return time.clock_gettime(
+        time.pthread_getcpuclockid(_switch._lifecycle._calls.job.audit._ident)
+    )
+
+
 @part
-def profile(rounds):
-    """Where the calling thread's time goes, in a flat gather of 64 bytes."""
-    packages = "_intercept", "_guard", "_tags", "_checks"
+def cpu(rounds):
+    """The CPU time that the guard's threads add to a flat gather of 64 bytes, on the dearer rank."""
+    calls = 1024
 
     def program(rank):
-        mine, flat, calls = torch.rand(16) + rank, torch.empty(32), 128 * rounds
-
-        def cpu_microseconds():
-            started = time.thread_time()
+        mine, flat = torch.rand(16) + rank, torch.empty(32)
+        times = {name: [] for name in ("plain", "control", *GUARDS)}
+        for _, name in itertools.product(range(rounds), times):
+            audit = audit_seconds if name in GUARDS else float
+            if name in GUARDS:
+                rankguard.enable(**GUARDS[name])
+            dist.all_gather_into_tensor(flat, mine)
+            verified, started = rankguard.stats().verified, (time.thread_time(), audit())
             for _ in range(calls):
                 dist.all_gather_into_tensor(flat, mine)
-            return (time.thread_time() - started) / calls * 1e6
-
-        plain = cpu_microseconds()
-        for name, settings in GUARDS.items():
-            rankguard.enable(**settings)
-            extra, seconds, functions = cpu_microseconds() - plain, Counter(), 0
-            with cProfile.Profile(builtins=False) as profiler:
-                cpu_microseconds()
+            rankguard.flush()
+            times[name].append((time.thread_time() - started[0], audit() - started[1]))
+            assert name not in GUARDS or rankguard.stats().verified - verified >= calls
             rankguard.disable()
-            for (path, _, function), (count, _, own, *_) in pstats.Stats(profiler).stats.items():
-                # These four do little but hand a collective to torch, or wait for it.
-                in_torch = function in ("launch", "wait", "all_to_all", "follow_payload")
-                if Path(path).parent.name in packages and not in_torch:
-                    seconds[Path(path).parent.name] += own
-                    functions += count / calls
-            shares = (f"{seconds[package] / seconds.total():.0%}" for package in packages)
-            show(name, f"{plain:.0f} us", f"{extra:+.0f} us", f"{functions:.0f}", *shares)
+        plain = [own for own, _ in times.pop("plain")]
+        for name, samples in times.items():
+            added = [(own - p, audit, p) for (own, audit), p in zip(samples, plain, strict=True)]
+            ratio = statistics.median((own + audit) / p for own, audit, p in added)
+            medians = (
+                statistics.median(column) / calls * 1e6 for column in zip(*added, strict=True)
+            )
+            results = [None] * 2
+            dist.all_gather_object(results, (ratio, *medians))
+            ratio, own, audit, unguarded = max(results)
+            show(name, f"{unguarded:.0f} us", f"{own:+.0f} us", f"{audit:+.0f} us", f"{ratio:.2f}")
 
-    show("Setting", "CPU, unguarded", "Guarded", "Python calls", *packages)
+    show("Setting", "Plain call", "Calling thread", "Audit thread", "Added, in plain calls")
     on_ranks(2, program)
+
+
+@part
+def store(rounds):
+    """What a message costs the server, when its receiver is waiting for it."""
+    show("Message", "Server CPU", "As `budget.py` prices it")
+    with store_server() as (port, cpu_seconds):
+        sender, receiver = (StoreSocket("127.0.0.1", port, name) for name in "ab")
+        for nbytes, count in ((64, 300 * rounds), (1 << 14, 100 * rounds), (1 << 20, 5 * rounds)):
+            started = cpu_seconds()
+            for _ in range(count):
+                sender.push([("b", bytes(nbytes))])
+                while not receiver.pop(1):
+                    pass
+            price = budget.SECONDS_PER_MESSAGE + nbytes * budget.SECONDS_PER_BYTE
+            seconds = (cpu_seconds() - started) / count
+            show(byte_size(nbytes), f"{seconds * 1e6:.0f} us", f"{price * 1e6:.0f} us")
 
 
 @part
@@ -229,33 +281,25 @@ def best_seconds(function, repeats):
 
 
 @part
-def verifier(rounds):
-    """All that a receiver does for a call, on tags that it would get from that many ranks."""
+def slots(rounds):
+    """All that a rank does for a sound all-gather among that many ranks."""
 
     def cost(size, name, output, mine):
-        row = OPS[name]
-        layout, group = Layout(size, 1, windowed=False), _call.Group("0", 0, tuple(range(size)))
-        outputs, inputs = row.layout(output, mine, size, ())
-        letters = (Letter(rank, b"", "", "", 1, [0], forms_of(inputs)) for rank in range(size))
-        sent = zip(letters, host_digests(outputs), strict=True)
-        message = b"".join(layout.pack([letter], [[digest]], False) for letter, digest in sent)
+        row, plans = OPS[name], Plans(_call.Group("0", 0, tuple(range(size))))
+        call = _call.Call(row.op, _call.Route(row.op.pattern), None, mine[0].device, "cpu", True)
 
         def check():
-            outputs, _ = row.layout(output, mine, size, ())
-            evidence = Evidence(row.op, _call.Route(row.op.pattern), group, range(size), sequence=1)
-            evidence.forms, evidence.aliased = forms_of(outputs), find_aliased_slots(outputs)
-            tags = layout.unpack(message, 0)
-            verdict = judge(evidence, tags, host_digests(outputs))
-            assert (verdict.problems, verdict.unverified) == ([], None)
-            CrossingWatch().see(evidence, UNKNOWN_SITE, tags)
+            call.outputs, call.inputs = row.layout(output, mine, size, ())
+            sent, held = read_digests(call.inputs, False), read_digests(call.outputs, False)
+            assert summarise(plans.plan_for(call), 0, sent, held) is not None
 
-        return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us", len(message)
+        return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us"
 
-    show("Ranks", "Per slot, flat", "Per slot, list", "Tag bytes received")
+    show("Ranks", "Per slot, flat", "Per slot, list")
     for size in (64, 1024, 16384):
         flat = torch.rand(size, 2)
-        packed, nbytes = cost(size, "_allgather_base_", flat, flat[0])
-        show(size, packed, cost(size, "allgather_", [list(flat)], [flat[0]])[0], byte_size(nbytes))
+        packed = cost(size, "_allgather_base_", flat, flat[0])
+        show(size, packed, cost(size, "allgather_", [list(flat)], [flat[0]]))
 
 
 @part

@@ -53,6 +53,27 @@ class Rank:
         return [finding.kind for finding in self.findings]
 
 
+def store_on_rank_0(path, rank, size, **options):
+    """As `tcp://` makes, but on a port that is sure to be free."""
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, **options)
+        path.with_suffix(".draft").write_text(str(store.port))
+        path.with_suffix(".draft").rename(path)
+        await_condition(lambda: store.add("connected", 0) == size - 1)
+        return store
+    await_condition(path.exists)
+    store = dist.TCPStore("127.0.0.1", int(path.read_text()))
+    store.add("connected", 1)
+    return store
+
+
+STORES = {
+    "tcp": store_on_rank_0,
+    "tcp without libuv": lambda *where: store_on_rank_0(*where, use_libuv=False),
+    "file": lambda path, rank, size: dist.FileStore(str(path), size),
+}
+
+
 def run_job(
     program,
     size=2,
@@ -63,6 +84,7 @@ def run_job(
     unguarded=(),
     init=True,
     backend="gloo",
+    store="tcp",
     timeout=60,
     dying=(),
     internal_errors=False,
@@ -88,7 +110,7 @@ def run_job(
         def start(**options):
             starts.append(None)
             if "store" not in options:
-                options["init_method"] = f"file://{folder}/store{len(starts)}"
+                options["store"] = STORES[store](Path(folder, f"store{len(starts)}"), rank, size)
             options = {"timeout": timedelta(seconds=2 * timeout), "backend": backend, **options}
             if fault == "miswired":
                 faults.register_miswired(wiring)
@@ -160,6 +182,13 @@ def _read_rank(folder, rank):
     # A newer torch warns about our miswired backend.
     result.stderr = re.sub(r".*(FlightRecorderHook|function hasHooks).*\n", "", stderr)
     return result
+
+
+def await_condition(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
 
 
 def assert_clean(ranks, verified=None, unverified=None):

@@ -10,38 +10,51 @@ from torch.distributed.tensor import _collective_utils
 import rankguard
 from rankguard._intercept import windows
 from rankguard._intercept.work import raw_wait
-from rankguard._tags import device_channel
-from rankguard._tags.layout import window_start
+from rankguard._journal import readings
+from rankguard._reporting.reporter import reporter
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, run_job
 from tests.routes import empty_flat, payload
 
 
 class SlowDevice:
-    """Stands in for the events of a device that runs behind its host."""
+    """Stands in for a device that runs behind its host: copies arrive when it catches up."""
 
     def __init__(self):
-        self.caught_up, self.host_syncs = False, 0
-        torch.cpu.Event.query = lambda event: self.caught_up
-        torch.cpu.Event.synchronize = lambda event: self.synchronize()
+        self.copies, self.host_syncs = [], 0
+        readings.start_copy = lambda *copy: self.copies.append(copy) or self
+
+    def catch_up(self):
+        while self.copies:
+            host, words = self.copies.pop()
+            host.copy_(words)
 
     def synchronize(self):
-        self.host_syncs += not self.caught_up
+        self.host_syncs += 1
+        self.catch_up()
 
 
-def test_under_log_the_host_never_waits_and_judges_at_a_later_call():
+def test_under_log_the_host_never_waits_and_the_audit_judges_once_the_device_delivers():
     def program(rank):
         device = SlowDevice()
         routes.flat(payload(rank))
         routes.awaited(payload(rank))
-        early = len(rankguard.findings())
-        device.caught_up = True
-        routes.flat(torch.ones(1))
+        early = rankguard.findings(), rankguard.stats().unverified
+        device.catch_up()
+        await_condition(lambda: len(reporter.ledger.findings()) == 2)
         return early, device.host_syncs
 
     for rank in run_job(program, 3, fault="large", env=ACCELERATOR_PATH):
-        assert rank.value == (0, 0)
+        assert rank.value == (([], {"check still pending": 2}), 0)
         assert [finding.sequence for finding in rank.findings] == [1, 2]
+
+
+def test_a_device_that_never_delivers_does_not_keep_the_process():
+    def program(rank):
+        SlowDevice()
+        routes.flat(payload(rank))
+
+    assert_clean(run_job(program, env=ACCELERATOR_PATH, timeout=20), 0, {"tags did not arrive": 1})
 
 
 def test_under_raise_the_host_waits_for_the_verdict():
@@ -96,7 +109,7 @@ def test_waiting_for_a_later_call_completes_the_earlier_ones():
 
 def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
     capturing = []
-    monkeypatch.setattr("rankguard._guard.launch.capturing_graph", lambda device: bool(capturing))
+    monkeypatch.setattr("rankguard._journal.launch.capturing_graph", lambda device: bool(capturing))
 
     def program(rank):
         # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.
@@ -150,13 +163,6 @@ def test_dtensors_all_to_all_which_waits_in_cpp_is_verified():
         _collective_utils.shard_dim_alltoall(torch.rand(4, 4) + rank, 0, 1, mesh, 0)
 
     assert_clean(run_job(program, env=ACCELERATOR_PATH | RAISE), verified=1)
-
-
-@pytest.mark.parametrize("size", [1, 5, 32, 33, 64, 100])
-def test_the_device_fills_in_the_same_windows_as_the_host(size):
-    width = min(size, 32)
-    expected = [list(range(s, s + width)) for s in (window_start(r, size) for r in range(size))]
-    assert device_channel._windows(size, width, torch.device("cpu")).tolist() == expected
 
 
 def test_a_receive_says_nothing_about_the_collectives_around_it():

@@ -1,4 +1,4 @@
-"""Tags that travel once in N calls give the same findings, later."""
+"""Verdicts that are awaited once in N calls give the same findings, later."""
 
 import gc
 import os
@@ -96,9 +96,8 @@ def test_the_last_batch_is_settled_at_destroy():
     assert (first.value, first.kinds, first.stats.verified) == ([], ["order_mismatch"], 1)
 
 
-def test_on_a_shared_communicator_the_last_batch_is_counted_as_unverified():
-    ranks = run_job(lambda rank: small(rank) and None, env=BATCH | ACCELERATOR_PATH)
-    assert_clean(ranks, 0, {"tags did not arrive": 1})
+def test_on_the_accelerator_path_too_the_last_batch_is_settled():
+    assert_clean(run_job(lambda rank: small(rank) and None, env=BATCH | ACCELERATOR_PATH), 1)
 
 
 @pytest.mark.parametrize("dies", [True, False])
@@ -113,4 +112,5 @@ def test_a_rank_that_stays_or_dies_does_not_keep_the_others(dies, tmp_path):
         if rank == 1:
             os._exit(0)
 
-    assert_clean(run_job(program, env=BATCH, timeout=20)[:1], 0, {"tags did not arrive": 1})
+    counts = (0, {"tags did not arrive": 1}) if dies else (1, {})
+    assert_clean(run_job(program, env=BATCH, timeout=20)[:1], *counts)

@@ -80,7 +80,7 @@ def test_one_rank_groups_and_non_members(env):
         else:
             assert senders(routes.as_list(payload(1), alone)) == (1,)
 
-    outsider, member = run_job(flushed(program), env=env)
+    outsider, member = run_job(flushed(program), env=env, store="file")  # Rank 0 leaves early.
     assert_clean([outsider], verified=0)
     assert_clean([member], verified=1)
 

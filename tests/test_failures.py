@@ -67,16 +67,16 @@ def test_pairing_a_gather_with_an_all_to_all_fails_as_it_does_unguarded():
 @pytest.mark.parametrize(
     ("module", "name", "env", "peer_verified"),
     [
-        ("_tags.host_channel", "host_digests", {}, 1),
-        ("_tags.device_channel", "device_digests", ACCELERATOR_PATH, 1),
-        ("_tags.layout", "fit_label", {}, 1),
-        ("_tags.layout", "fit_label", ACCELERATOR_PATH, 1),
+        ("_journal.readings", "host_digests", {}, 1),
+        ("_journal.readings", "device_digests", ACCELERATOR_PATH, 1),
+        ("_journal.plan", "metas_of", {}, 1),
+        ("_journal.plan", "metas_of", ACCELERATOR_PATH, 1),
         ("_intercept.kernels", "find_site", {}, 1),
-        ("_guard.check", "find_aliased_slots", {}, 1),
-        ("_guard.respond", "judge", {}, 4),
+        ("_journal.plan", "find_aliased_slots", {}, 1),
+        ("_audit.respond", "judge", {}, 4),
     ],
 )
-def test_a_bug_of_ours_on_one_rank_is_logged_once_and_skips_no_tag(
+def test_a_bug_of_ours_on_one_rank_is_logged_once_and_costs_only_those_calls(
     module, name, env, peer_verified
 ):
     def program(rank):

@@ -216,7 +216,10 @@ def test_a_finding_survives_sigkill(tmp_path, report):
     def program(rank):
         for _ in range(4):
             routes.flat(torch.ones(1))
+        rankguard.stats()  # A killed process loses the verdicts of its last second.
         routes.flat(payload(rank))
+        if rank == 0:  # Its own slot is right, so it has to be told.
+            rankguard.findings()
         dist.monitored_barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 

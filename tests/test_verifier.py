@@ -8,20 +8,20 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Op, Route
+from rankguard._audit.tags import deal, make_tag
+from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.selection import permutation
-from rankguard._checks.evidence import Evidence
 from rankguard._checks.verdict import judge
+from rankguard._journal.device_digest import device_digests
+from rankguard._journal.host_digest import host_digests
+from rankguard._journal.samples import RECEIVERS, sampled_receivers
 from rankguard._overlap import find_overlap
 from rankguard._reorder import inverse, reorder
-from rankguard._tags.device_digest import device_digests
-from rankguard._tags.host_digest import host_digests
-from rankguard._tags.layout import Layout, Letter, form_of
 from rankguard._text import ranges
 from tests.jobs import run_job
+from tests.simulation import packed, plan_of
 
-FORM = form_of(torch.float32, (4,))
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8])
 orders = st.integers(2, 40).flatmap(lambda size: st.permutations(range(size)))
 
@@ -37,26 +37,19 @@ def on_device(parts):
 both_digests = pytest.mark.parametrize("digests", [host_digests, on_device])
 
 
-def verdict_on(sent, held, pattern=ALL_GATHER, rank=0, arrival=None):
+def verdict_on(sent, held, pattern=ALL_GATHER, rank=0):
     """`sent[s]` has sender s's digests: one, or one for each receiver."""
-    size, layout = len(sent), Layout(len(sent), 1, pattern.dealt)
-    rows = []
-    for sender in arrival or range(size):
-        letter = Letter(sender, b"", "", "", 7, [0] * size, [FORM] * size)
-        row = layout.pack([letter], [sent[sender]], pattern.dealt)
-        rows.append(row[rank * layout.width :][: layout.width] if pattern.dealt else row)
-    group = Group("0", rank, tuple(range(size)))
-    evidence = Evidence(Op("op", pattern), Route(pattern), group, range(size), sequence=7)
-    evidence.forms = [FORM] * size
-    return judge(evidence, layout.unpack(b"".join(rows), 0), held)
+    plan = plan_of(Group("0", rank, tuple(range(len(sent)))), Route(pattern))
+    tags = [make_tag(plan, 0, packed(digests)) for digests in sent]
+    [(_, told)] = deal(pattern, 7, tags, [rank], len(sent))
+    return judge(plan, packed(sent[rank]), packed(held), told)
 
 
-@given(orders, st.integers(1, 40), st.data())
-def test_recovered_ranks_restore_the_data_however_many_payloads_are_equal(order, kinds, data):
+@given(orders, st.integers(1, 40))
+def test_recovered_ranks_restore_the_data_however_many_payloads_are_equal(order, kinds):
     sent = [rank % kinds for rank in range(len(order))]
     held = [sent[rank] for rank in order]
-    arrival = data.draw(st.permutations(order))
-    verdict = verdict_on([[digest] for digest in sent], held, arrival=arrival)
+    verdict = verdict_on([[digest] for digest in sent], held)
     assert (verdict.unverified, verdict.indistinguishable) == (None, kinds == 1)
     assert len(verdict.problems) == (held != sent)
     for problem in verdict.problems:
@@ -81,12 +74,17 @@ def test_a_stray_chunk_is_traced_among_32_neighbours_and_caught_beyond(owner, ki
     [problem] = verdict_on(sent, [row[owner] for row in sent], ALL_TO_ALL, rank=33).problems
     assert problem.kind == kind
     assert (f"sent to rank {owner}" in problem.detail) == (kind == "order_mismatch")
-    assert Layout(70, 1, True).width == Layout(16384, 1, True).width
 
 
-def test_duplicated_tags_give_no_verdict():
-    verdict = verdict_on([[1], [2], [3]], [1, 2, 3], arrival=[0, 1, 1])
-    assert (verdict.problems, verdict.unverified) == ([], "tags were damaged or out of step")
+@given(st.integers(1, 300), st.integers(1, 8), st.integers(1, 12))
+def test_a_reduce_scatter_in_any_loop_is_sampled_at_every_receiver_in_turn(size, groups, period):
+    numbers = range(period, period * 20_000, period)
+    samples = [
+        sampled_receivers(number, size, size * groups) for number in numbers[: 20 * size * groups]
+    ]
+    assert {len(receivers) for receivers in samples} <= {0, min(size, RECEIVERS)}
+    assert set().union(*samples) == set(range(size))
+    assert size * groups > 16 or all(samples)
 
 
 @st.composite

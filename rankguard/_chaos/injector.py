@@ -12,11 +12,11 @@ from rankguard._chaos import selection
 from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._context import applied_orders, order_declared
 from rankguard._intercept.runtime import below_autograd
+from rankguard._journal.host_digest import host_digests
 from rankguard._reorder import can_reorder, reorder
 from rankguard._reporting import log
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._settings import Settings
-from rankguard._tags.host_digest import host_digests
 
 _reason_to_spare = lru_cache(maxsize=4096)(selection.reason_to_spare)
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankguard._call import Pattern
-from rankguard._checks.evidence import Evidence
 from rankguard._finding import Problem
 from rankguard._site import LEVEL_BYTES, Site
-from rankguard._tags.layout import Tags
 from rankguard._text import short_site
+
+if TYPE_CHECKING:
+    from rankguard._journal.plan import Plan
 
 _REMEMBERED_CALLS = 32
 
@@ -41,30 +43,41 @@ class CrossingWatch:
             lambda: deque(maxlen=_REMEMBERED_CALLS)
         )
 
-    def see(self, evidence: Evidence, site: Site, tags: Tags) -> Problem | None:
-        if tags.sites.count(site.signature) == len(tags.sites):
-            return None
-        if site.in_rooted_helper and not evidence.route.pattern.rooted:
+    def see(self, plan: Plan, number: int, sites: Mapping[int, bytes]) -> Problem | None:
+        """`sites` has the site's signature for each of some peers."""
+        site = plan.site
+        # A callback runs on the caller's stack or on a worker's, as timing has it.
+        others = {
+            peer: signature
+            for peer, signature in sites.items()
+            if signature != site.signature and _root(signature) == _root(site.signature)
+        }
+        if not others or (site.in_rooted_helper and not plan.route.pattern.rooted):
             return None  # `gather_object` all-gathers sizes, and its root may rotate.
-        history = self._mismatched[evidence.route.pattern]
-        now = _Pairing(evidence.sequence, site, dict(zip(tags.senders, tags.sites, strict=True)))
+        history = self._mismatched[plan.route.pattern]
+        now = _Pairing(number, site, others)
         visited = {part for s in {p.site for p in history} for part in _levels(s.signature)}
         visited.difference_update(_levels(site.signature))
-        for signature in dict.fromkeys(tags.sites):
+        for signature in dict.fromkeys(others.values()):
             for level, part in enumerate(_levels(signature)):
                 if part in visited:
-                    peer = tags.senders[tags.sites.index(signature)]
+                    peer = next(peer for peer in others if others[peer] == signature)
                     if cycle := _cycle(history, now, peer, level):
                         for pairing in cycle:
                             history.remove(pairing)
-                        return _crossed(evidence, peer, level, [now, *cycle])
+                        return _crossed(plan, peer, level, [now, *cycle])
         history.append(now)
         return None
 
 
+def _root(signature: bytes) -> bytes:
+    return signature[:LEVEL_BYTES]
+
+
 @lru_cache(maxsize=1024)
 def _levels(signature: bytes) -> tuple[bytes, ...]:
-    return tuple(signature[at : at + LEVEL_BYTES] for at in range(0, len(signature), LEVEL_BYTES))
+    starts = range(LEVEL_BYTES, len(signature), LEVEL_BYTES)
+    return tuple(signature[at : at + LEVEL_BYTES] for at in starts)
 
 
 def _cycle(history: deque[_Pairing], now: _Pairing, peer: int, level: int) -> list[_Pairing]:
@@ -78,7 +91,7 @@ def _cycle(history: deque[_Pairing], now: _Pairing, peer: int, level: int) -> li
     return cycle
 
 
-def _crossed(evidence: Evidence, peer: int, level: int, cycle: list[_Pairing]) -> Problem:
+def _crossed(plan: Plan, peer: int, level: int, cycle: list[_Pairing]) -> Problem:
     stacks = [pairing.site.stack for pairing in cycle]
     # Through a shared helper, the innermost lines agree. Show the first that do not.
     depth = next(
@@ -87,7 +100,7 @@ def _crossed(evidence: Evidence, peer: int, level: int, cycle: list[_Pairing]) -
     line = {p.mine(level): short_site((p.site.stack or [p.site.where])[depth]) for p in cycle}
     steps = [
         f"call {p.sequence} paired {line[p.mine(level)]} here with"
-        f" {line[p.theirs(peer, level)]} on {evidence.group.describe(peer)}"
+        f" {line[p.theirs(peer, level)]} on {plan.group.describe(peer)}"
         for p in sorted(cycle, key=lambda pairing: pairing.sequence)[:4]
     ]
     remedy = (

@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
+import math
+from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rankguard import _reasons as reasons
-from rankguard._checks.evidence import Evidence, Verdict
 from rankguard._checks.strides import blame_strides
-from rankguard._finding import Problem
+from rankguard._finding import Problem, Verdict
+
+if TYPE_CHECKING:
+    from rankguard._audit.answers import Tags
+    from rankguard._journal.plan import Plan
 
 SAMPLED_OPS = ("SUM", "AVG", "MIN", "MAX")
 
-Table = Sequence[Sequence[float]]
+
+def reduce_samples(samples: Sequence[bytes], reduce_op: str) -> tuple[bytes, bytes]:
+    """From each sender's samples: their reduction, and the magnitude that bounds its rounding."""
+    columns = list(zip(*(array("d", row) for row in samples), strict=True))
+    values = map({"MIN": min, "MAX": max}.get(reduce_op, sum), columns)
+    magnitudes = [sum(map(abs, column)) for column in columns]
+    if reduce_op in (
+        "MIN",
+        "MAX",
+    ):  # Nothing is added up. A NaN must still show, and `max` hides it.
+        pairs = zip(magnitudes, columns, strict=True)
+        magnitudes = [total if math.isnan(total) else max(map(abs, c)) for total, c in pairs]
+    return array("d", values).tobytes(), array("d", magnitudes).tobytes()
 
 
-def check_reduction(
-    evidence: Evidence, flags: Sequence[int], held: Sequence[float], reduced: Sequence[Table]
-) -> Verdict:
-    """Verified only if the output fits this rank's chunk and the samples rule out all others."""
-    if evidence.reduce_op not in SAMPLED_OPS:
+def check_reduction(plan: Plan, tags: Tags, held: bytes) -> Verdict:
+    """Verified only if the output fits this rank's chunk, and none of the other sampled ones."""
+    if plan.reduce_op not in SAMPLED_OPS:
         return Verdict([], reasons.REDUCE_OP)
-    group = evidence.group
-    fits = [_fits(evidence, held, *chunk) for chunk in zip(*reduced, strict=True)]
+    group, output = plan.group, array("d", held)
+    values, magnitudes = (array("d", table) for table in tags.reduced)
+    rows = (slice(at, at + len(output)) for at in range(0, len(values), len(output)))
+    fits = {
+        rank: _fits(plan, output, values[row], magnitudes[row])
+        for rank, row in enumerate(rows, tags.first_receiver)
+    }
     if fits[group.rank] is not False:
-        alone = fits[group.rank] and fits.count(False) == group.size - 1
+        alone = fits[group.rank] and list(fits.values()).count(False) == len(fits) - 1
         return Verdict([], None if alone else reasons.LOOKALIKE_CHUNKS)
 
-    owners = [rank for rank, fit in enumerate(fits) if fit]
+    owners = [rank for rank, fit in fits.items() if fit]
     doctor = "Run `rankguard doctor` on these nodes."
     if not owners:
         detail = "the output is not the reduction of the chunks sent to this rank"
-        remedy = blame_strides(evidence, evidence.senders, flags) or (
+        remedy = blame_strides(plan, plan.senders, tags.strided) or (
             "Either the ranks gave different reduce ops, or the program wrote to this call's input"
             f" or output while it was in flight, or the backend damaged the data. {doctor}"
         )
@@ -43,21 +64,21 @@ def check_reduction(
 
 
 def _fits(
-    evidence: Evidence, held: Sequence[float], values: Sequence[float], magnitudes: Sequence[float]
+    plan: Plan, held: Sequence[float], values: Sequence[float], magnitudes: Sequence[float]
 ) -> bool | None:
     """None when no position can be judged."""
-    size, reduce_op = evidence.group.size, evidence.reduce_op
-    scale = {"AVG": 1 / size, "MIN": -1}.get(reduce_op, 1)
+    size, reduce_op = plan.group.size, plan.reduce_op
+    scale = 1 / size if reduce_op == "AVG" else 1
     fits = None
     for got, value, magnitude, precision in zip(
-        held, values, magnitudes, evidence.precisions, strict=True
+        held, values, magnitudes, plan.precisions, strict=True
     ):
         # Rounding in any order of summation stays within this.
         error = size * (precision.eps * magnitude + precision.tiny)
         if not magnitude + error <= precision.largest:
             continue  # It may have overflowed.
-        truncation = size * (precision.integral and reduce_op == "AVG")
-        if not abs(got - value * scale) <= error * abs(scale) + size * precision.tiny + truncation:
+        truncation = size if precision.integral and reduce_op == "AVG" else 0
+        if not abs(got - value * scale) <= error * scale + size * precision.tiny + truncation:
             return False
         fits = True
     return fits

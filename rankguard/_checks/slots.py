@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rankguard._call import SCATTER
 from rankguard._checks.aliasing import aliased_output
-from rankguard._checks.evidence import Evidence
 from rankguard._checks.strides import blame_strides
 from rankguard._finding import Problem
-from rankguard._tags.layout import EVERYONE, Letter, Tags, read_form, read_window
 from rankguard._text import byte_size, first_few
+
+if TYPE_CHECKING:
+    from rankguard._audit.answers import Tags
+    from rankguard._journal.plan import Plan
 
 # A chunk, as its sender and the rank that it was meant for.
 Origin = tuple[int, int]
@@ -19,35 +23,41 @@ Origin = tuple[int, int]
 _DOCTOR = "Run `rankguard doctor` on these nodes"
 
 
-def check_slots(evidence: Evidence, tags: Tags, held: Sequence[int]) -> Problem | None:
-    receiver = evidence.group.rank if evidence.route.pattern.dealt else EVERYONE
-    if tuple(held) == tags.digests and tags.receivers.count(receiver) == len(held):
+def check_slots(plan: Plan, tags: Tags, held: bytes) -> Problem | None:
+    if held == tags.digests:
         return None
-    sent = _digests_sent(evidence, tags)
-    origins = recover(sent, [(sender, evidence.group.rank) for sender in evidence.senders], held)
-    return _explain(evidence, origins, tags.flags)
+    return _explain(plan, _digests_sent(plan, tags), array("Q", held), tags.strided)
 
 
-def check_own_slot(evidence: Evidence, letter: Letter, held: Sequence[int]) -> Problem | None:
+def check_drill(plan: Plan, held: bytes, order: Sequence[int]) -> Problem | None:
+    """What a sound gather would have shown if its slots had come in `order`."""
+    digests = array("Q", held)
+    sent = {(sender, plan.group.rank): digest for sender, digest in enumerate(digests)}
+    return _explain(plan, sent, [digests[rank] for rank in order], [False] * len(order))
+
+
+def own_slot_is_right(plan: Plan, sent: bytes, held: bytes) -> bool:
+    if plan.own_slot is None:
+        return True
+    slot, chunk = plan.own_slot
+    return held[8 * slot : 8 * slot + 8] == sent[8 * chunk : 8 * chunk + 8]
+
+
+def check_own_slot(plan: Plan, sent: bytes, held: bytes) -> Problem | None:
     """The part of the check that needs no tag: whether this rank's data is in this rank's slot."""
-    rank = evidence.group.rank
-    if rank not in evidence.senders or letter.digests is None:
+    if plan.own_slot is None or own_slot_is_right(plan, sent, held):
         return None
-    slot, sent = evidence.senders.index(rank), letter.digests.get()
-    dealt = evidence.route.pattern.dealt
-    if held[slot] == sent[rank * dealt]:
-        return None
-    if evidence.aliased:
-        return aliased_output(evidence, lost_data=True)
-    # Only our own chunks are known yet, so the other slots are given the benefit of the doubt.
-    origins = {
-        digest: (rank, receiver) for receiver, digest in enumerate(sent, 0 if dealt else rank)
-    }
-    found = {at: origins[digest] for at, digest in enumerate(held) if digest in origins}
-    flags = [letter.flags[rank * dealt]] * len(held)
-    if found and not blame_strides(evidence, [slot], flags):
-        return _misordered(evidence, [found.get(at) for at in range(len(held))], list(found))
-    return _corrupted(evidence, [None] * len(held), [slot], flags)
+    if plan.aliased:
+        return aliased_output(plan, lost_data=True)
+    rank, (slot, chunk), slots = plan.group.rank, plan.own_slot, array("Q", held)
+    # Only our own chunks are known, so the other slots are given the benefit of the doubt.
+    receivers = enumerate(array("Q", sent), 0 if plan.route.pattern.dealt else rank)
+    origins = {digest: (rank, receiver) for receiver, digest in receivers}
+    found = {at: origins[digest] for at, digest in enumerate(slots) if digest in origins}
+    strided = [chunk in plan.strided_inputs] * len(slots)
+    if found and not blame_strides(plan, [slot], strided):
+        return _misordered(plan, [found.get(at) for at in range(len(slots))], list(found))
+    return _corrupted(plan, [None] * len(slots), [slot], strided)
 
 
 def recover(
@@ -70,63 +80,62 @@ def recover(
     return origins
 
 
-def _digests_sent(evidence: Evidence, tags: Tags) -> dict[Origin, int]:
-    group = evidence.group
-    if not evidence.route.pattern.dealt:
-        return {
-            (s, group.rank): digest for s, digest in zip(tags.senders, tags.digests, strict=True)
-        }
+def _digests_sent(plan: Plan, tags: Tags) -> dict[Origin, int]:
+    if not plan.route.pattern.dealt:
+        pairs = zip(plan.senders, array("Q", tags.digests), strict=True)
+        return {(sender, plan.group.rank): digest for sender, digest in pairs}
     return {
-        (sender, meant_for): digest
-        for sender, receiver, window in zip(tags.senders, tags.receivers, tags.windows, strict=True)
-        for meant_for, digest in read_window(window, receiver, group.size).items()
+        (sender, receiver): digest
+        for sender, window in zip(plan.senders, tags.windows, strict=True)
+        for receiver, digest in enumerate(array("Q", window), tags.first_receiver)
     }
 
 
 def _explain(
-    evidence: Evidence, origins: list[Origin | None], flags: Sequence[int]
+    plan: Plan, sent: dict[Origin, int], held: Sequence[int], strided: Sequence[bool]
 ) -> Problem | None:
-    rank, senders = evidence.group.rank, evidence.senders
+    rank, senders = plan.group.rank, plan.senders
+    origins = recover(sent, [(sender, rank) for sender in senders], held)
     wrong = [slot for slot, origin in enumerate(origins) if origin != (senders[slot], rank)]
     if not wrong:
         return None
     if None not in origins and len(set(origins)) == len(origins):
-        return _misordered(evidence, origins, wrong)
-    return _corrupted(evidence, origins, wrong, flags)
+        return _misordered(plan, origins, wrong)
+    return _corrupted(plan, origins, wrong, strided)
 
 
-def _misordered(evidence: Evidence, origins: list[Origin | None], wrong: list[int]) -> Problem:
-    here = all(origin and origin[1] == evidence.group.rank for origin in origins)
-    size = f"{len(origins)} x {byte_size(read_form(evidence.forms[0]).nbytes)}"
+def _misordered(plan: Plan, origins: list[Origin | None], wrong: list[int]) -> Problem:
+    here = all(origin and origin[1] == plan.group.rank for origin in origins)
+    size = f"{len(origins)} x {byte_size(plan.slot_metas[0].nbytes)}"
     remedy = f"The backend delivered {size} out of order. {_DOCTOR}"
     remedy += "; RANKGUARD_ACTION=repair restores the order meanwhile." if here else "."
-    detail = first_few(wrong, lambda slot: _describe(evidence, slot, origins[slot]))
-    return Problem("order_mismatch", "error", detail, remedy, _ranks(evidence, origins), here)
+    detail = first_few(wrong, lambda slot: _describe(plan, slot, origins[slot]))
+    return Problem("order_mismatch", "error", detail, remedy, _ranks(plan, origins), here)
 
 
 def _corrupted(
-    evidence: Evidence, origins: list[Origin | None], wrong: list[int], flags: Sequence[int]
+    plan: Plan, origins: list[Origin | None], wrong: list[int], strided: Sequence[bool]
 ) -> Problem:
-    remedy = blame_strides(evidence, wrong, flags) or (
+    remedy = blame_strides(plan, wrong, strided) or (
         "Either the program wrote to this call's input or output while it was in flight, or the"
         f" backend damaged the data. Look for such a write first. If there is none: {_DOCTOR}."
     )
-    detail = first_few(wrong, lambda slot: _describe(evidence, slot, origins[slot]))
-    return Problem("content_mismatch", "error", detail, remedy, _ranks(evidence, origins))
+    detail = first_few(wrong, lambda slot: _describe(plan, slot, origins[slot]))
+    return Problem("content_mismatch", "error", detail, remedy, _ranks(plan, origins))
 
 
-def _describe(evidence: Evidence, slot: int, origin: Origin | None) -> str:
-    group = evidence.group
-    place = "the output" if evidence.route.pattern is SCATTER else f"slot {slot}"
+def _describe(plan: Plan, slot: int, origin: Origin | None) -> str:
+    group = plan.group
+    place = "the output" if plan.route.pattern is SCATTER else f"slot {slot}"
     if origin is None:
-        return f"{place} does not hold what {group.describe(evidence.senders[slot])} sent"
+        return f"{place} does not hold what {group.describe(plan.senders[slot])} sent"
     sender, receiver = origin
     if receiver != group.rank:
         return f"{place} holds what {group.describe(sender)} sent to {group.describe(receiver)}"
     return f"{place} holds " + group.describe(sender, "'s data")
 
 
-def _ranks(evidence: Evidence, origins: list[Origin | None]) -> tuple[int | None, ...]:
+def _ranks(plan: Plan, origins: list[Origin | None]) -> tuple[int | None, ...]:
     # A scatter has one sender, so a chunk is known by the rank that it was meant for.
-    side = 1 if evidence.route.pattern is SCATTER else 0
+    side = 1 if plan.route.pattern is SCATTER else 0
     return tuple(origin[side] if origin else None for origin in origins)

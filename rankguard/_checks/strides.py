@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from rankguard._checks.evidence import Evidence
-from rankguard._tags.layout import STRIDED
+if TYPE_CHECKING:
+    from rankguard._journal.plan import Plan
 
 
-def blame_strides(evidence: Evidence, slots: Iterable[int], flags: Sequence[int]) -> str | None:
-    """The remedy for the first of `slots` that was sent from, or written to, a strided tensor."""
-    op, group = evidence.op, evidence.group
+def blame_strides(plan: Plan, slots: Iterable[int], strided: Sequence[bool]) -> str | None:
+    """The remedy for the first of `slots` that was sent from, or written to, a strided tensor.
+
+    `strided` says, for each slot, whether its sender's chunk was.
+    """
+    op, group = plan.op, plan.group
     for slot in slots:
-        if flags[slot] & STRIDED:
-            index = f"[{group.rank}]" * op.input_name.endswith("list")
-            name = f"`{op.input_name}{index}` on {group.describe(evidence.senders[slot])}"
+        if strided[slot]:
+            index = f"[{group.rank}]" if op.input_name.endswith("list") else ""
+            name = f"`{op.input_name}{index}` on {group.describe(plan.senders[slot])}"
             fix = "Send it as `.contiguous()`."
-        elif slot in evidence.strided:
-            index = f"[{slot}]" * op.output_name.endswith("list")
+        elif slot in plan.strided_slots:
+            index = f"[{slot}]" if op.output_name.endswith("list") else ""
             name = f"This rank's `{op.output_name}{index}`"
             fix = "Receive into a `.contiguous()` tensor, and copy from that."
         else:

@@ -2,55 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from rankguard import _reasons as reasons
+from rankguard._audit.answers import Answer, Balanced, Failure, Tags
 from rankguard._checks.aliasing import aliased_output
-from rankguard._checks.evidence import Evidence, Verdict
-from rankguard._checks.forms import check_forms
 from rankguard._checks.labels import check_labels
+from rankguard._checks.metas import check_metas
 from rankguard._checks.reduction import check_reduction
-from rankguard._checks.slots import check_slots
-from rankguard._tags.layout import PRESENT, SEQUENCE_MASK, UNREADABLE, Tags
+from rankguard._checks.slots import check_own_slot, check_slots
+from rankguard._finding import Verdict
+from rankguard._journal.plan import Plan
+
+_SOUND = {alike: Verdict(indistinguishable=alike) for alike in (False, True)}
 
 
-def judge(evidence: Evidence, tags: Tags, held: Sequence[Any], reduced: Any = None) -> Verdict:
-    """`held` has each slot's digest or, for a reduce-scatter, the output's samples."""
-    flags = set(tags.flags)
-    if (
-        tags.senders != tuple(evidence.senders)
-        or tags.sequences.count(evidence.sequence & SEQUENCE_MASK) != len(tags.senders)
-        or not all(flag & PRESENT for flag in flags)
-    ):
-        return Verdict([], reasons.DAMAGED_TAGS)
+def judge(plan: Plan, sent: bytes | None, held: bytes, answer: Answer, origin: int = 0) -> Verdict:
+    """The verdict on a call, from this rank's digests or samples and its collector's answer.
 
-    problems = check_labels(evidence, tags)
-    if any(flag & UNREADABLE for flag in flags):
-        return Verdict(problems, reasons.PEER_UNREADABLE)
+    `origin` is the group's. If the senders have another, their tags may be of another call, so
+    they can confirm this one but not fault it.
+    """
+    if isinstance(answer, Balanced):
+        assert sent is not None
+        return _SOUND[_is_one_digest(held + sent)]
+    if isinstance(answer, Tags):
+        verdict = _judge_by_tags(plan, answer, held)
+        if answer.origin == origin or not verdict.problems:
+            return verdict
+        answer = Failure(reasons.OUT_OF_STEP)
+    problem = check_own_slot(plan, sent, held) if sent else None
+    return Verdict([problem] if problem else [], answer.reason)
 
-    misread = check_forms(evidence, tags)
-    problems += misread
-    if any(problem.severity == "error" for problem in misread):
+
+def _judge_by_tags(plan: Plan, tags: Tags, held: bytes) -> Verdict:
+    misread = check_metas(plan, tags)
+    problems = check_labels(plan, tags) + misread
+    if misread and any(problem.severity == "error" for problem in misread):
         return Verdict(problems)  # The contents cannot match, and this is why.
 
-    if evidence.route.pattern.reduces:
-        verdict = check_reduction(evidence, tags.flags, held[0], reduced)
-        verdict.problems[:0] = problems
-        return verdict
+    if plan.route.pattern.reduces:
+        verdict = check_reduction(plan, tags, held)
+        return replace(verdict, problems=[*problems, *verdict.problems])
 
-    wrong = check_slots(evidence, tags, held)
-    if evidence.aliased:
-        problems.append(aliased_output(evidence, lost_data=wrong is not None))
+    wrong = check_slots(plan, tags, held)
+    if plan.aliased:
+        problems.append(aliased_output(plan, lost_data=wrong is not None))
     elif wrong:
         problems.append(wrong)
-    return Verdict(problems, indistinguishable=_all_equal(evidence, tags))
+    alike = _is_one_digest(b"".join(tags.windows) or tags.digests)
+    return Verdict(problems, indistinguishable=alike) if problems else _SOUND[alike]
 
 
-def _all_equal(evidence: Evidence, tags: Tags) -> bool:
-    first = tags.digests[0]
-    if tags.digests.count(first) != len(tags.digests):
-        return False
-    if not evidence.route.pattern.dealt:
-        return True
-    return all(window == window[:8] * (len(window) // 8) for window in tags.windows)
+def _is_one_digest(digests: bytes) -> bool:
+    return digests[8:] == digests[:-8]

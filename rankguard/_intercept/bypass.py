@@ -12,11 +12,13 @@ from torch.distributed import ProcessGroup
 
 from rankguard import _reasons as reasons
 from rankguard._context import holding, unguarded
+from rankguard._intercept.launch import Launch
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.ops import OPS
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
 from rankguard._intercept.sites import find_site
+from rankguard._reporting.internal_errors import log_internal_errors
 
 _OP_OF_METHOD = {name: row.op.name for row in OPS.values() for name in row.methods}
 
@@ -27,7 +29,8 @@ _counted = ContextVar("rankguard_bypass_counted", default=False)
 def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
     def count(op: str, inner: Any, group: Any, args: Any, kwargs: Any) -> Any:
         if not (_counted.get() or unguarded.get()):
-            listener.passed_through(op, group, find_site(), reasons.BYPASSED)
+            with log_internal_errors:
+                listener.passed_through(op, group, find_site(), reasons.BYPASSED)
         with holding(_counted, True):
             return inner(*args, **kwargs)
 
@@ -40,7 +43,17 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
             watch_python_group(subclass)
 
     def counting(op: str, inner: Any) -> Any:
-        return untraced(lambda *args, **kwargs: count(op, inner, args[0], args, kwargs))
+        def numbered(*args: Any, **kwargs: Any) -> Any:
+            launch = Launch(inner, args, kwargs, lambda work: work)
+            try:
+                launch() if unguarded.get() else listener.raw_collective(args[0], launch)
+                return launch.results[0]
+            except Exception as error:
+                result = launch.finish(error)
+                listener.missed_call()
+                return result
+
+        return untraced(lambda *args, **kwargs: count(op, numbered, args[0], args, kwargs))
 
     def init_subclass(cls: type, /, **kwargs: Any) -> None:
         super(ProcessGroup, cls).__init_subclass__(**kwargs)  # type: ignore[misc]

@@ -13,6 +13,7 @@ from rankguard._context import holding
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
+from rankguard._reporting.internal_errors import log_internal_errors
 
 _SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 
@@ -28,7 +29,8 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     def telling(inner: Any) -> Any:
         def synchronize(*args: Any) -> Any:
             result = inner(*args)
-            listener.device_synchronized()
+            with log_internal_errors:
+                listener.device_synchronized()
             return result
 
         return untraced(synchronize)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
 
 from rankguard._context import holding
-from rankguard._finding import RankGuardError
-from rankguard._intercept.backends import global_ranks_of
+from rankguard._intercept.backends import default_store, global_ranks_of
 from rankguard._intercept.listener import GroupListener
 from rankguard._intercept.patches import Patches, Wrapper
 from rankguard._intercept.runtime import no_torch_modes
@@ -37,7 +35,7 @@ def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
         elif hasattr(_api, name):
             patches.wrap(_api, name, wrapper)
 
-    known = {"group_size", "group_rank", "global_ranks_in_group", "store"}
+    known = {"group_size", "group_rank", "global_ranks_in_group", "store", "group_desc"}
     if not known <= inspect.signature(_api._new_process_group_helper).parameters.keys():
         raise AttributeError("_new_process_group_helper does not have the arguments that we know")
     # Public functions may have been imported before us. These helpers are looked up at each call.
@@ -60,11 +58,17 @@ def _creating(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         given = _arguments(wrapped, args, kwargs)
         ranks, size = given["global_ranks_in_group"], given["group_size"]
-        if not ranks and not dist.is_initialized():
-            listener.job_starting(given["store"], given["group_rank"], size)
+        # RL trainers call this helper themselves, to make a world with the inference engines.
+        is_default = given.get("group_desc") == "default_pg" and not dist.is_initialized()
+        if is_default:
+            listener.job_starting(given["store"], int(given["group_rank"]), int(size))
         result = wrapped(*args, **kwargs)
-        if isinstance(result[0], dist.ProcessGroup):
-            listener.group_created(result[0], ranks or range(size))
+        if isinstance(group := result[0], dist.ProcessGroup):
+            with log_internal_errors:
+                if is_default or (dist.is_initialized() and given["store"] is default_store()):
+                    listener.group_created(group, [int(r) for r in ranks] or range(size))
+                else:
+                    listener.second_world_created(group)
         return result
 
     return wrapper
@@ -89,8 +93,8 @@ def _splitting(listener: GroupListener) -> Wrapper:
         group = wrapped(*args, **kwargs)
         ranks = global_ranks_of(group)
         if ranks is not None:
-            listener.group_created(group, ranks)
             with log_internal_errors:
+                listener.group_created(group, ranks)
                 given = _arguments(wrapped, args, kwargs)
                 parent = dist.get_process_group_ranks(given.get("parent_pg") or dist.group.WORLD)
                 splits = ([parent[rank] for rank in split] for split in given["split_ranks"])
@@ -111,7 +115,8 @@ def _ending(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         group = args[0] if args else kwargs.get("group")
         try:
-            listener.group_ending(None if group is dist.group.WORLD else group)
+            with log_internal_errors:
+                listener.group_ending(None if group is dist.group.WORLD else group, may_raise=True)
         finally:
             result = wrapped(*args, **kwargs)
         return result
@@ -120,13 +125,15 @@ def _ending(listener: GroupListener) -> Wrapper:
 
 
 # The next two see an end that came through a name imported before us. They run
-# halfway through torch's teardown, so a late finding is logged and not raised.
+# halfway through torch's teardown, so a late error cannot be raised there.
 
 
 def _unregistering(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        with suppress(RuntimeError):  # A finding, or a name that torch does not know either.
-            listener.group_ending(_api._resolve_process_group(*args, **kwargs))
+        name = args[0] if args else kwargs.get("group_name")
+        with log_internal_errors:
+            if (group := listener.group_named(name)) is not None:
+                listener.group_ending(group, may_raise=False)
         return wrapped(*args, **kwargs)
 
     return wrapper
@@ -135,8 +142,8 @@ def _unregistering(listener: GroupListener) -> Wrapper:
 def _replacing_default(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         if args == (None,):
-            with suppress(RankGuardError):
-                listener.group_ending(None)
+            with log_internal_errors:
+                listener.group_ending(None, may_raise=False)
         return wrapped(*args, **kwargs)
 
     return wrapper

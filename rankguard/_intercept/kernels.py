@@ -12,16 +12,19 @@ from torch.utils._pytree import tree_leaves
 from rankguard import _reasons as reasons
 from rankguard._call import ALL_GATHER, BARRIER, Call, Route
 from rankguard._context import unguarded
-from rankguard._intercept.listener import CallListener, Launch
+from rankguard._intercept.launch import Launch
+from rankguard._intercept.listener import CallListener
 from rankguard._intercept.ops import OPS, WRITING_OPS, Row
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import no_torch_modes, untraced
 from rankguard._intercept.sites import caller_argument, find_site
+from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._signals import is_interruption
 
 Kernel = Callable[..., Any]
-# A call's device, its type, whether the caller blocks, and whether it has a stream of its own.
-Manner = tuple[torch.device, str, bool, bool]
-Describe = Callable[[Any, bool, Manner], Call | None]
+Device = tuple[torch.device, str]  # With its type.
+# From a call's arguments, whether its tensors are fake, its device, and whether the caller blocks.
+Describe = Callable[[Any, bool, Device, bool], Call | None]
 
 _C: Any = torch._C
 _BENEATH_US = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
@@ -41,7 +44,7 @@ def install_kernels(patches: Patches, listener: CallListener) -> None:
     _register(patches, "c10d", kernels)
 
     functional = "_c10d_functional"
-    waits = ["wait_tensor"] + ["wait_tensors"] * hasattr(torch.ops._c10d_functional, "wait_tensors")
+    waits = [n for n in ("wait_tensor", "wait_tensors") if hasattr(torch.ops._c10d_functional, n)]
     _register(patches, functional, {n: _wait_kernel(_find(functional, n), listener) for n in waits})
 
 
@@ -87,7 +90,7 @@ def _work_of(result: Any) -> Any:
 def _name_of(reduce_op: Any) -> str:
     if hasattr(reduce_op, "op"):
         return _REDUCE_OPS.get(reduce_op.op(), "")
-    # An older torch shows it only to some ranks, so it must not decide the tags' route.
+    # An older torch does not show it, but the `torch.distributed` function's argument may.
     given = caller_argument("op")
     name = getattr(getattr(given, "op", given), "name", "")
     return name if name in ("SUM", "AVG") else ""
@@ -99,33 +102,32 @@ def _device_of(nested: Any) -> tuple[torch.device, str]:
         return next(((device, device.type) for device in devices), _CPU)
 
 
-def _call_kernel(op: Any, describe: Describe, receive: Callable[[Call, Launch], None]) -> Kernel:
+def _call_kernel(
+    op: Any, describe: Describe, receive: Callable[[Call, Launch], None], missed: Callable[[], None]
+) -> Kernel:
     # Unlike `get_kernel(...).call_boxed`, this releases the GIL. Gloo deadlocks otherwise.
     redispatch = op._handle.redispatch_boxed
     async_at = _position(op, "async_op", "asyncOp")
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         beneath_us, is_fake, is_cpu = _read_keys(keyset)
-        call = None
-        if not unguarded.get():
-            if async_at is None:
-                blocking, stream_async = caller_argument("async_op") is False, True
-            else:  # Trailing arguments that have their default are left out.
-                blocking = len(args) > async_at and not args[async_at]
-                stream_async = not blocking
-            device = _CPU if is_cpu else _device_of(args[:2])
-            call = describe(args, is_fake, (*device, blocking, stream_async))
-        if call is None:
-            return redispatch(beneath_us, *args, **kwargs)
-        result = None
-
-        def launch() -> Any:
-            nonlocal result
-            result = redispatch(beneath_us, *args, **kwargs)
-            return _work_of(result)
-
-        receive(call, launch)
-        return result
+        launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
+        try:
+            call = None
+            if not unguarded.get():
+                if async_at is None:
+                    blocking = caller_argument("async_op") is False
+                else:  # Trailing arguments that have their default are left out.
+                    blocking = len(args) > async_at and not args[async_at]
+                call = describe(args, is_fake, _CPU if is_cpu else _device_of(args[:2]), blocking)
+            launch() if call is None else receive(call, launch)
+            return launch.results[0]
+        except Exception as error:
+            is_late = not launch.results
+            result = launch.finish(error)
+            if is_late:
+                missed()
+            return result
 
     return kernel
 
@@ -137,35 +139,35 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
     if _position(op, "process_group") != 2 or pattern.rooted != (root_at is not None):
         raise AttributeError(f"{op._schema} does not have the arguments that we know")
 
-    def describe(args: Any, is_fake: bool, manner: Manner) -> Call | None:
+    def describe(args: Any, is_fake: bool, device: Device, blocking: bool) -> Call | None:
         group = ProcessGroup.unbox(args[2])
         if is_fake:
             listener.passed_through(row.op.name, group, find_site(), reasons.FAKE)
             return None
-        call = Call(
-            row.op, Route(pattern, args[root_at]) if root_at else plain_route, group, *manner
-        )
-        if reduce_op_at:
-            call.reduce_op = _name_of(args[reduce_op_at])
-            call.route = Route(pattern, takes_maximum=call.reduce_op in ("MIN", "MAX"))
+        route = Route(pattern, args[root_at]) if root_at else plain_route
+        call = Call(row.op, route, group, *device, blocking)
         try:
             call.site = find_site()
+            if reduce_op_at:
+                call.reduce_op = _name_of(args[reduce_op_at])
             with no_torch_modes():
                 call.outputs, call.inputs = row.layout(args[0], args[1], group.size(), args[3:])
         except Exception as error:  # Usually arguments that torch is about to reject.
+            if is_interruption(error):
+                raise
             call.fault = error
         return call
 
-    return _call_kernel(op, describe, listener.collective)
+    return _call_kernel(op, describe, listener.collective, listener.missed_call)
 
 
 def _barrier_kernel(op: Any, listener: CallListener) -> Kernel:
-    def describe(args: Any, is_fake: bool, manner: Manner) -> Call | None:
+    def describe(args: Any, is_fake: bool, device: Device, blocking: bool) -> Call | None:
         if is_fake:
             return None
-        return Call(BARRIER, Route(ALL_GATHER), ProcessGroup.unbox(args[1]), *manner)
+        return Call(BARRIER, Route(ALL_GATHER), ProcessGroup.unbox(args[1]), *device, blocking)
 
-    return _call_kernel(op, describe, listener.barrier)
+    return _call_kernel(op, describe, listener.barrier, lambda: None)
 
 
 def _writing_kernel(op: Any, listener: CallListener) -> Kernel:
@@ -175,8 +177,9 @@ def _writing_kernel(op: Any, listener: CallListener) -> Kernel:
         keys = _read_keys(keyset)
         result = op.redispatch(keys.beneath_us, *args, **kwargs)
         if listener.watching and not keys.is_fake:
-            group = None if is_receive else ProcessGroup.unbox(args[1])
-            listener.write(args[0], group, _work_of(result))
+            with log_internal_errors:
+                group = None if is_receive else ProcessGroup.unbox(args[1])
+                listener.write(args[0], group, _work_of(result))
         return result
 
     return kernel
@@ -187,7 +190,8 @@ def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
         keys = _read_keys(keyset)
         result = op.redispatch(keys.beneath_us, waited)
         if listener.watching and not keys.is_fake:
-            listener.tensors_waited(waited if isinstance(waited, list) else [waited])
+            with log_internal_errors:
+                listener.tensors_waited(waited if isinstance(waited, list) else [waited])
         return result
 
     return kernel

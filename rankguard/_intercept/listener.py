@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
 from rankguard._call import Call
+from rankguard._intercept.launch import Launch
 from rankguard._site import Site
-
-# Starts the program's collective, untouched, and returns its Work, if it has one.
-Launch = Callable[[], Any]
 
 
 class CallListener(Protocol):
@@ -31,6 +29,12 @@ class CallListener(Protocol):
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
 
+    def raw_collective(self, backend: Any, launch: Launch) -> None:
+        """The program calls a backend itself. Its peers may make that call through the group."""
+
+    def missed_call(self) -> None:
+        """A call may have been launched without the listener's knowledge."""
+
     def completed(self, work: Any, waited: bool) -> None: ...
 
     def lost(self, work: Any, reason: str) -> None: ...
@@ -45,7 +49,12 @@ class GroupListener(Protocol):
 
     def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None: ...
 
-    def group_ending(self, process_group: Any | None) -> None:
+    def second_world_created(self, process_group: Any) -> None:
+        """The group has a store of its own, and its ranks are not this job's."""
+
+    def group_named(self, name: object) -> Any | None: ...
+
+    def group_ending(self, process_group: Any | None, may_raise: bool) -> None:
         """`None` stands for the whole job."""
 
     def ranks_requested(

@@ -15,6 +15,8 @@ _eval_frame = _C._dynamo.eval_frame
 set_eval_frame = _eval_frame.set_eval_frame
 _profiling = _C._autograd._profiler_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
+_autocasting = _C._is_any_autocast_enabled
+_transforming = _C._are_functorch_transforms_active
 _no_function_modes: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
@@ -44,8 +46,10 @@ def untraced(function: F) -> F:
 
 
 def no_torch_modes() -> AbstractContextManager[object]:
-    """Tensor work in this block reaches no mode, default device or profiler of the program's."""
-    return _quiet_while_watched() if _profiling() or _dispatch_modes() else _no_function_modes()
+    """Tensor work in this block meets no mode, autocast, transform or profiler of the program's."""
+    if _profiling() or _dispatch_modes() or _autocasting() or _transforming():
+        return _no_modes_at_all()
+    return _no_function_modes()
 
 
 def below_autograd() -> AbstractContextManager[object]:
@@ -54,12 +58,14 @@ def below_autograd() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def _quiet_while_watched() -> Iterator[None]:
+def _no_modes_at_all() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_no_function_modes())
         stack.enter_context(_C._DisableTorchDispatch())
+        stack.enter_context(_C._DisableAutocast())
+        stack.enter_context(_C._DisableFuncTorch())
         if _profiling():
-            # Our cost shows as one range, and the tags' collectives stay out of the trace.
+            # Our cost shows as one range, without the ops inside it.
             stack.enter_context(_C._profiler._RecordFunctionFast("rankguard::check"))
             _C._autograd._enable_record_function(False)
             stack.callback(_C._autograd._enable_record_function, True)

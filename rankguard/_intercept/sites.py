@@ -117,11 +117,12 @@ def _read_site(frames: list[FrameType]) -> Site:
 
 
 def _signature(frames: list[FrameType], own: list[FrameType]) -> bytes:
-    """A hash of the stack up to each of the program's innermost frames, and then of all of it."""
+    """Its levels end at each of the program's innermost frames, and then at the stack's end."""
     lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in frames]
     ends = [frames.index(frame) + 1 for frame in own[: SIGNATURE_LEVELS - 1]]
     ends += [len(frames)] * (SIGNATURE_LEVELS - len(ends))
-    return b"".join(xxhash.xxh32_digest(ascii(lines[:end]).encode()) for end in ends)
+    parts = [[frame.f_code.co_name for frame in frames[-1:]], *(lines[:end] for end in ends)]
+    return b"".join(xxhash.xxh32_digest(ascii(part).encode()) for part in parts)
 
 
 def _module(frame: FrameType) -> str:

@@ -11,6 +11,8 @@ from rankguard import _reasons as reasons
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
+from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors, reason_for
+from rankguard._signals import is_interruption
 
 # Torch's own methods, for our own use.
 raw_wait: Any = Work.wait
@@ -25,6 +27,17 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     inner_wait: Any = Work.wait
     inner_is_completed: Any = Work.is_completed
 
+    def completed(work: Any, waited: bool) -> None:
+        try:
+            listener.completed(work, waited)
+        except BaseException as error:
+            listener.lost(work, reason_for(error))
+            log_internal_error(error)
+
+    def escaped(work: Any) -> None:
+        with log_internal_errors:
+            listener.lost(work, reasons.FUTURE)
+
     # pybind tells a subclass's `super().wait()` from a fresh call by the name of the calling
     # frame and its `self`, so these two cannot go through `untraced`.
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,13 +45,16 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
             return inner_wait(self, *args, **kwargs)
         tracer = set_eval_frame(None)
         try:
-            try:
-                result = inner_wait(self, *args, **kwargs)
-            except Exception:
-                if inner_is_completed(self):  # Otherwise only this wait timed out.
+            result = inner_wait(self, *args, **kwargs)
+        except BaseException as error:
+            with log_internal_errors:
+                if is_interruption(error):  # The program may now reuse the output unseen.
+                    listener.lost(self, reasons.INTERRUPTED)
+                elif inner_is_completed(self):  # Otherwise only this wait timed out.
                     listener.lost(self, reasons.FAILED)
-                raise
-            listener.completed(self, waited=True)
+            raise
+        else:
+            completed(self, True)
             return result
         finally:
             set_eval_frame(tracer)
@@ -52,13 +68,13 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     def side_door(inner: Any) -> Any:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = inner(self, *args, **kwargs)
-            lost(self, reasons.FUTURE)
+            seen_escape(self)
             return result
 
         method.__code__ = method.__code__.replace(co_name=inner.__name__)
         return hide_from_dynamo(method)
 
-    seen_complete, lost = untraced(listener.completed), untraced(listener.lost)
+    seen_complete, seen_escape = untraced(completed), untraced(escaped)
     patches.replace(Work, "wait", hide_from_dynamo(wait))
     patches.replace(Work, "is_completed", hide_from_dynamo(is_completed))
     for name in _SIDE_DOORS:

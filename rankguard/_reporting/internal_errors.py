@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from types import TracebackType
 
+from rankguard import _reasons as reasons
 from rankguard._finding import RankGuardError
 from rankguard._reporting import log
 from rankguard._signals import is_interruption
@@ -31,6 +32,11 @@ def log_internal_error(error: BaseException) -> None:
     except Exception as second:  # The log itself may be what is broken.
         if is_interruption(second):
             raise
+
+
+def reason_for(error: BaseException) -> str:
+    """What to count a call as, when `error` has cut its check short."""
+    return reasons.INTERRUPTED if is_interruption(error) else reasons.INTERNAL_ERROR
 
 
 class _LogInternalErrors:

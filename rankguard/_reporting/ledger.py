@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -12,6 +13,9 @@ PERMUTED = "permuted"
 
 _NAMED_GROUPS = 256
 _FINDINGS_AT_EACH_END = 500
+
+# Verdicts come in any order. A finding is listed by the serial number that its call took.
+next_serial = itertools.count().__next__
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ class Ledger:
         self.tallies: dict[Place, Tally] = {}
         self.entries: dict[tuple[object, ...], Entry] = {}
         self._groups: set[str] = set()
-        self._earliest: list[Finding] = []
-        self._latest: deque[Finding] = deque(maxlen=_FINDINGS_AT_EACH_END)
+        self._earliest: list[tuple[int, Finding]] = []
+        self._latest: deque[tuple[int, Finding]] = deque(maxlen=_FINDINGS_AT_EACH_END)
 
     def tally(self, place: Place) -> Tally:
         tally = self.tallies.get(place)
@@ -71,27 +75,28 @@ class Ledger:
             tally = self.tallies.setdefault(place, Tally())
         return tally
 
-    def add(self, finding: Finding, ignored: bool) -> Entry:
+    def add(self, finding: Finding, ignored: bool, serial: int) -> Entry:
         entry = self.entries.setdefault(_identity(finding), Entry(finding, ignored))
         entry.count += 1
         if not ignored:
             has_room = len(self._earliest) < _FINDINGS_AT_EACH_END
-            (self._earliest if has_room else self._latest).append(finding)
+            (self._earliest if has_room else self._latest).append((serial, finding))
         return entry
 
     def refine(self, early: Finding, full: Finding) -> bool:
         """Replace what a rank could tell alone. Returns whether it was a first occurrence."""
         for kept in (self._latest, self._earliest):
-            for index, finding in enumerate(list(kept)):
+            for index, (serial, finding) in enumerate(list(kept)):
                 if finding is early:
-                    kept[index] = full
+                    kept[index] = serial, full
         entry = self.entries[_identity(early)]
         if entry.first is early:
             entry.first = full
         return entry.first is full
 
     def findings(self) -> list[Finding]:
-        return [*self._earliest, *self._latest]
+        kept = sorted([*self._earliest, *self._latest], key=lambda pair: pair[0])
+        return [finding for _, finding in kept]
 
     def stats(self) -> Stats:
         tallies = list(self.tallies.values())

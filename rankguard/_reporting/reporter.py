@@ -15,7 +15,7 @@ from rankguard._call import Group
 from rankguard._finding import Finding, Problem
 from rankguard._reporting import log
 from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.ledger import Ledger, Tally
+from rankguard._reporting.ledger import Ledger, Tally, next_serial
 from rankguard._reporting.report_file import ReportFile
 from rankguard._reporting.summary import print_summary
 from rankguard._settings import Settings
@@ -70,9 +70,15 @@ class Reporter:
             self._summarised = True
             print_summary(self.ledger, self._identity["rank"], self.settings.chaos)
 
-    def count_call(self, group: str, site: Site, op: str) -> Tally:
-        tally = self.ledger.tally((group, site.where, site.via, op))
+    def tally_for(self, group: str, site: Site, op: str) -> Tally:
+        return self.ledger.tally((group, site.where, site.via, op))
+
+    def count_unverified(self, group: str, site: Site, op: str, reason: str) -> Tally:
+        """Count a call that gets no record."""
+        tally = self.tally_for(group, site, op)
         tally.seen += 1
+        tally.skipped[reason] += 1
+        self.tick()
         return tally
 
     def tick(self) -> None:
@@ -119,11 +125,13 @@ class Reporter:
             **fields,
         )
 
-    def report(self, finding: Finding, site: Site, logged: bool = True) -> bool:
+    def report(
+        self, finding: Finding, site: Site, logged: bool = True, serial: int | None = None
+    ) -> bool:
         """Returns whether the finding stands, and is not one that the user ignores."""
         ignored = self.settings.ignores(finding.kind, site)
         with self._lock:
-            entry = self.ledger.add(finding, ignored)
+            entry = self.ledger.add(finding, ignored, next_serial() if serial is None else serial)
             if entry.count == 1:
                 with log_internal_errors:
                     if self._file is not None:
@@ -133,10 +141,13 @@ class Reporter:
                         log.finding(finding)
         return not ignored
 
-    def refine(self, early: Finding, full: Finding) -> None:
+    def refine(self, early: Finding, full: Finding, site: Site) -> None:
+        """Replace a finding that a rank made alone, and log what the other ranks' tags add."""
         with self._lock:
             if self.ledger.refine(early, full):
                 self.save()
+                if full.detail != early.detail and not self.settings.ignores(full.kind, site):
+                    log.finding(full)
 
 
 @lru_cache(maxsize=16)  # Repeats of a finding share these, which are as long as the group.

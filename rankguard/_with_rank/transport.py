@@ -14,8 +14,8 @@ from rankguard._context import holding, unguarded
 from rankguard._finding import Problem, error_for
 from rankguard._intercept import backends
 from rankguard._intercept.sites import find_site
+from rankguard._journal.host_digest import as_bytes
 from rankguard._reporting.reporter import reporter
-from rankguard._tags.readings import as_bytes
 from rankguard._text import first_few
 from rankguard._with_rank.envelope import Envelope, aligned, pack, slots_by_rank, unpack
 
@@ -51,11 +51,11 @@ def gather_tagged(
         _payload(message[head_bytes:], tensor.dtype, tuple(tensor.shape)).copy_(tensor)
         slots = _exchange(message, group, process_group, dst)
 
-    tally = reporter.count_call(group.name, find_site(), op)
     if slots is None:
-        tally.skipped[reasons.NOT_ROOT] += 1
-        reporter.tick()
+        reporter.count_unverified(group.name, find_site(), op, reasons.NOT_ROOT)
         return None
+    tally = reporter.tally_for(group.name, find_site(), op)
+    tally.seen += 1
     tally.verified += 1
     reporter.tick()
     heads = bytes_of(slots[:, :head_bytes])

@@ -27,6 +27,10 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return _ADDRESS_SPACE[address - 1 : address - 1 + count]
 
 
+def as_bytes(tensor: torch.Tensor) -> bytes:
+    return memory_of(tensor).tobytes()
+
+
 def host_digests(parts: Parts) -> list[int]:
     """One digest for each peer, over its chunk in every part."""
     digests = _digests(parts[0])

@@ -1,4 +1,4 @@
-"""Ranks agree before any tag is sent, whoever is late, unguarded or restarted."""
+"""Ranks find each other, whoever is late, unguarded or restarted."""
 
 import os
 import sys
@@ -13,7 +13,9 @@ import rankguard
 from tests import routes
 from tests.jobs import (
     ACCELERATOR_PATH,
+    BATCH,
     LAZY,
+    RAISE,
     assert_clean,
     destroy,
     run_command,
@@ -49,31 +51,45 @@ def assert_inactive(guarded_ranks):
 @pytest.mark.parametrize("env", STARTS)
 @pytest.mark.parametrize("unguarded", [(0,), (2,), (1, 2)])
 def test_a_partly_guarded_job_is_right_and_warns_once(unguarded, env):
-    ranks = run_job(every_kind_of_gather, 3, unguarded=unguarded, env=env)
+    ranks = run_job(every_kind_of_gather, 3, unguarded=unguarded, env=env, store="file")
     guarded = [rank for number, rank in enumerate(ranks) if number not in unguarded]
     assert_inactive(guarded)
     assert str(list(unguarded)) in guarded[0].findings[0].detail
 
 
 @pytest.mark.parametrize("env", STARTS)
-@pytest.mark.parametrize("odd_one", [{"RANKGUARD_BATCH": "4"}, {"RANKGUARD_OPS": "gather"}])
-def test_ranks_with_other_wire_settings_send_no_tags(odd_one, env):
-    assert_inactive(run_job(every_kind_of_gather, 3, env=lambda r: env | (odd_one if r else {})))
+@pytest.mark.parametrize("odd_one", [BATCH, RAISE, RAISE | BATCH])
+def test_ranks_may_differ_in_their_settings(odd_one, env):
+    root, *others = run_job(every_kind_of_gather, 3, env=lambda r: env | (odd_one if r else {}))
+    assert_clean([root], verified=6)
+    assert_clean(others, 5, {"only the root can check": 1})
 
 
-def test_ranks_with_another_version_send_no_tags():
+def test_a_family_that_one_rank_leaves_out_does_not_shift_the_others():
+    def program(rank):
+        dist.all_to_all_single(torch.empty(2), torch.arange(2.0) + 2 * rank)
+        routes.flat(payload(rank))
+        rankguard.stats()
+        dist.barrier()
+
+    fewer, full = run_job(program, env=lambda rank: {} if rank else {"RANKGUARD_OPS": "gather"})
+    assert_clean([fewer], 1, {"left out by RANKGUARD_OPS": 1})
+    assert (full.findings, full.stats.verified, sum(full.stats.unverified.values())) == ([], 1, 1)
+
+
+def test_ranks_that_digest_differently_do_not_compare():
+    paths = {}, ACCELERATOR_PATH
+    assert_inactive(run_job(every_kind_of_gather, env=paths.__getitem__, store="file"))
+
+
+def test_ranks_with_another_version_do_not_compare():
     def program(rank, start):
         if rank == 1:
-            sys.modules["rankguard._tags.roster"].VERSION = "99"
+            sys.modules["rankguard._audit.roster"].VERSION = "99"
         start()
         every_kind_of_gather(rank)
 
-    assert_inactive(run_job(program, init=False))
-
-
-def test_ranks_may_differ_in_settings_that_stay_off_the_wire():
-    ranks = run_job(every_kind_of_gather, env=lambda r: {"RANKGUARD_ACTION": ("log", "raise")[r]})
-    assert_clean(ranks[:1], verified=6)
+    assert_inactive(run_job(program, init=False, store="file"))
 
 
 @pytest.mark.parametrize("env", STARTS)
@@ -95,9 +111,8 @@ def test_a_late_rank_does_not_switch_the_guard_off(first, env):
         routes.awaited(payload(rank))
 
     root, late = run_job(program, env=env, init=False)
-    assert_clean([root, late])
-    assert root.stats.unverified.keys() <= {"ranks had not yet agreed"}
-    assert root.stats.verified >= (1 if env and first is not routes.flat else 2)
+    assert_clean([root], verified=2)
+    assert_clean([late])
 
 
 def test_on_a_lazy_gloo_a_scatter_waits_for_no_other_receiver():
@@ -183,17 +198,6 @@ def test_destroy_then_init_on_one_store(store_port, env):
     assert_clean(run_job(program, init=False, env=env), verified=6)
 
 
-def test_a_store_that_has_gone_stops_no_running_group(store_port):
-    def program(rank, start):
-        start_on(store_port[0], start, "only")
-        dist.barrier()
-        if rank == 0:
-            os.kill(store_port[1], 9)
-        every_kind_of_gather(rank)
-
-    assert_clean(run_job(program, init=False)[:1], verified=6)
-
-
 @pytest.mark.parametrize("env", STARTS)
 def test_enable_on_all_ranks_arms_a_running_job(env):
     def program(rank):
@@ -214,14 +218,25 @@ def test_enable_on_all_ranks_arms_a_running_job(env):
     assert_clean(run_job(program, unguarded=(0, 1), env=env), verified=5)
 
 
-def test_enable_with_different_batches_in_a_running_job_sends_no_tags(monkeypatch):
-    monkeypatch.setattr("rankguard._guard.lifecycle._ARMING_SECONDS", 0.1)
-
+@pytest.mark.parametrize("env", [{}, RAISE])
+def test_ranks_that_enable_at_different_calls_get_no_finding(env):
     def program(rank):
-        rankguard.enable(batch=1 + rank)
-        every_kind_of_gather(rank)
+        for step in range(8):
+            if step == rank:
+                rankguard.enable()
+            routes.flat(payload(rank) + step) if step % 2 else routes.as_list(payload(rank) + step)
 
-    assert_inactive(run_job(program))
+    for rank in run_job(program, unguarded=(0, 1), env=env):
+        assert set(rank.kinds) <= {"guard_inactive"}
+        assert rank.stats.verified == 0
+
+
+def test_enable_on_all_ranks_arms_a_job_that_one_started_guarded():
+    def program(rank):
+        rankguard.enable()
+        routes.flat(payload(rank))
+
+    assert_clean(run_job(program, unguarded=(1,)), verified=1)
 
 
 def test_one_rank_that_switches_off_alone_hangs_nobody():

@@ -10,6 +10,12 @@ import torch
 from rankguard._call import Chunks, Parts
 
 POSITIONS = 16
+RECEIVERS = 16
+# Samples fit no hash, so each costs traffic. This many chunks are sampled for a call, on average,
+# by all of a job's ranks together.
+_CHUNKS_IN_A_JOB = 256
+# Multiples of these fractions of 2**32 spread evenly, and fall in with no loop of a program.
+_GOLDEN_RATIO, _ROOT_OF_TWO = 0x9E3779B9, 0x6A09E667
 
 
 class Precision(NamedTuple):
@@ -19,23 +25,21 @@ class Precision(NamedTuple):
     integral: bool = False
 
 
-def take_samples(parts: Parts) -> torch.Tensor:
-    """For each chunk, its float64 values at fixed positions. The parts share the positions."""
-    shares = _shares(parts)
-    columns = [
-        _sample(chunks.detached(), share)
-        for chunks, share in zip(parts, shares, strict=True)
-        if share
-    ]
-    return torch.cat(columns, dim=1)
+def sampled_receivers(number: int, size: int, world_size: int) -> range:
+    """The ranks whose output is checked in the group's call `number`: in a small job, all."""
+    count = min(size, RECEIVERS)
+    if (number * _ROOT_OF_TWO & 0xFFFFFFFF) * count * world_size >> 32 >= _CHUNKS_IN_A_JOB:
+        return range(0)
+    block = (number * _GOLDEN_RATIO & 0xFFFFFFFF) * -(-size // count) >> 32
+    start = min(block * count, size - count)
+    return range(start, start + count)
 
 
-def to_be_reduced(samples: torch.Tensor, reduce_op: str) -> torch.Tensor:
-    """Values beside their magnitudes, with an infinite magnitude for any that cannot be judged."""
-    infinity = float("inf")
-    magnitudes = samples.abs().nan_to_num_(infinity, infinity)
-    values = samples.nan_to_num(0.0, 0.0, 0.0)
-    return torch.stack([-values if reduce_op == "MIN" else values, magnitudes])
+def take_samples(parts: Parts, rows: range) -> torch.Tensor:
+    """For each chunk in `rows`, its float64 values at fixed positions in every part."""
+    pairs = zip(parts, _shares(parts), strict=True)
+    columns = [_sample(chunks, rows, share) for chunks, share in pairs]
+    return torch.cat(columns, dim=1) if columns[1:] else columns[0].contiguous()
 
 
 def precisions_of(parts: Parts) -> list[Precision]:
@@ -45,14 +49,15 @@ def precisions_of(parts: Parts) -> list[Precision]:
 
 
 def _shares(parts: Parts) -> Sequence[int]:
-    return [len(range(index, POSITIONS, len(parts))) for index in range(len(parts))]
+    return [max(len(range(index, POSITIONS, len(parts))), 2) for index in range(len(parts))]
 
 
-def _sample(chunks: Chunks, count: int) -> torch.Tensor:
+def _sample(chunks: Chunks, rows: range, count: int) -> torch.Tensor:
     if chunks.packed:
-        rows = len(chunks.shapes)
-        return _columns(chunks.tensors[0], rows, count)
-    return torch.cat([_columns(tensor, 1, count) for tensor in chunks.tensors])
+        whole = chunks.tensors[0].detach()
+        table = whole.view(len(chunks.shapes), whole.numel() // len(chunks.shapes))
+        return _columns(table[rows.start : rows.stop], len(rows), count)
+    return torch.cat([_columns(chunks.tensors[row].detach(), 1, count) for row in rows])
 
 
 def _columns(tensor: torch.Tensor, rows: int, count: int) -> torch.Tensor:

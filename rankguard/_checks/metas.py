@@ -2,49 +2,54 @@
 
 from __future__ import annotations
 
-from rankguard._checks.evidence import Evidence
+from typing import TYPE_CHECKING
+
 from rankguard._finding import Problem, Severity
-from rankguard._tags.layout import Form, Tags, read_form
+from rankguard._journal.meta import TensorMeta
 from rankguard._text import first_few
 
-Difference = tuple[int, Form, Form]
+if TYPE_CHECKING:
+    from rankguard._audit.answers import Tags
+    from rankguard._journal.plan import Plan
+
+Difference = tuple[int, TensorMeta, TensorMeta]
 
 
-def check_forms(evidence: Evidence, tags: Tags) -> list[Problem]:
-    if tags.forms == tuple(evidence.forms):
+def check_metas(plan: Plan, tags: Tags) -> list[Problem]:
+    if tags.metas == plan.slot_metas:
         return []
     differences = [
-        (sender, read_form(sent), read_form(read))
-        for sender, sent, read in zip(tags.senders, tags.forms, evidence.forms, strict=True)
+        (sender, TensorMeta(*sent), read)
+        for sender, sent, read in zip(plan.senders, tags.metas, plan.slot_metas, strict=True)
         if sent != read
     ]
-    reshapes = evidence.op.may_reshape and any(d[0] == evidence.group.rank for d in differences)
+    reshapes = plan.op.may_reshape and any(d[0] == plan.group.rank for d in differences)
     # Nothing is misread in an empty chunk.
     differences = [d for d in differences if d[1].nbytes or d[2].nbytes]
     dtypes = [d for d in differences if d[1].dtype != d[2].dtype]
     if dtypes:
         remedy = "Convert to one dtype on all ranks before the call, as in `x.to(torch.float32)`."
-        return [_problem(evidence, "dtype", "error", dtypes, remedy)]
+        return [_problem(plan, "dtype", "error", dtypes, remedy)]
     sizes = [d for d in differences if d[1].nbytes != d[2].nbytes]
     if sizes:
         remedy = (
             "Pad to one shape, or exchange the sizes first. `rankguard.gather_with_rank` takes"
             " shapes that differ."
         )
-        return [_problem(evidence, "shape", "error", sizes, remedy)]
+        return [_problem(plan, "shape", "error", sizes, remedy)]
     if differences and not reshapes:
         remedy = "The elements are read in another layout. Use one shape on all ranks."
-        return [_problem(evidence, "shape", "warning", differences, remedy)]
+        return [_problem(plan, "shape", "warning", differences, remedy)]
     return []
 
 
 def _problem(
-    evidence: Evidence, field: str, severity: Severity, differences: list[Difference], remedy: str
+    plan: Plan, field: str, severity: Severity, differences: list[Difference], remedy: str
 ) -> Problem:
     def describe(difference: Difference) -> str:
         sender, sent, read = difference
         return (
-            f"{evidence.group.describe(sender)} sent {field} {getattr(sent, field)},"
+            f"{plan.group.describe(sender)} sent {field} {getattr(sent, field)},"
             f" which this rank reads as {getattr(read, field)}"
         )
 

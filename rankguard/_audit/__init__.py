@@ -1,0 +1,1 @@
+"""What runs beside the program: ranks compare their records through the store."""

@@ -1,0 +1,64 @@
+"""What the audit may take of the store's server, of memory, and of the program's time."""
+
+from __future__ import annotations
+
+# The server's one thread spends this on a message, from push to pop. `scripts/benchmark.py store`
+# measures both.
+SECONDS_PER_MESSAGE = 60e-6
+SECONDS_PER_BYTE = 2e-9
+# The parts of that thread's time for the regular rounds, and for tags when summaries disagree.
+ROUNDS_SHARE = 0.035
+TAGS_SHARE = 0.01
+
+TICK_SECONDS = 1.0
+JOURNAL_BYTES = 64 << 20
+COLLECTION_BYTES = 64 << 20
+
+
+def interval_after(messages: int, nbytes: int, world_size: int) -> float:
+    """How long a rank pauses after a round that cost this much, if all ranks do as it does."""
+    seconds = messages * SECONDS_PER_MESSAGE + nbytes * SECONDS_PER_BYTE
+    return max(TICK_SECONDS, seconds * world_size / ROUNDS_SHARE)
+
+
+def overdue_after(interval: float) -> float:
+    """When a rank starts to ask after an answer."""
+    return 2 * interval
+
+
+def lost_after(interval: float) -> float:
+    """When it stops expecting one."""
+    return 30 + 5 * interval
+
+
+def longest_wait(world_size: int) -> float:
+    """How long the program waits for the verdict on a call whose bytes have arrived."""
+    return 5 + world_size * 1e-3
+
+
+def longest_grace(world_size: int) -> float:
+    """How long it waits, in `flush()` or at the end, for ranks that may not have come."""
+    return 2 + world_size * 1e-3
+
+
+def usual_lag(size: int) -> float:
+    """Within this long of each other, a group's members see a call complete."""
+    return 5e-3 + size * 1e-4
+
+
+class TagAllowance:
+    """A token bucket of the server's time, for one group's part of `TAGS_SHARE`."""
+
+    _BURST_SECONDS = 30
+
+    def __init__(self, size: int, world_size: int) -> None:
+        self._rate = TAGS_SHARE * size / world_size
+        self._empty_at = float("-inf")
+
+    def spend(self, nbytes: int, now: float) -> bool:
+        """Take the cost of `nbytes`, if anything is left. The last spender may overdraw."""
+        if self._empty_at > now:
+            return False
+        start = max(self._empty_at, now - self._BURST_SECONDS)
+        self._empty_at = start + nbytes * SECONDS_PER_BYTE / self._rate
+        return True

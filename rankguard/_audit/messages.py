@@ -1,0 +1,60 @@
+"""What ranks write to each other. A message is a list of sections: a kind, a group's key, rows."""
+
+from __future__ import annotations
+
+import marshal
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+# Raise this with any change to the messages, the tags, the summaries or the digests.
+WIRE_VERSION = 2
+
+# From a member to the call's collector. Each row starts with the call's number.
+SUMMARY = 0  # Its pattern's name, its summary, and its site's signature.
+TAG = 1  # Its pattern's name, whether the member wants an answer, and its tag or None.
+BLANK = 2  # Nothing more: the member was asked about a call of which it has no record.
+WANT = 3  # Its pattern's name, whether its bytes have arrived, and whether someone is waiting.
+# From the collector to a member, likewise.
+ASK = 4  # Whether only a tag will do, and whether someone is waiting.
+BALANCED = 5  # The fields of `Balanced`.
+TAGS = 6  # The fields of `Tags`, encoded once for all who get the same.
+FAILED = 7  # The fields of `Failure`.
+# Between processes, with no group and one row.
+LEAVING = 8  # Whether the job goes on without this rank's guard. It is that guard's last word.
+STORE_CLOSING = 9
+SETTLED = 10  # The reply: this rank needs the store no longer.
+
+Row = tuple[Any, ...]
+Section = tuple[int, str, list[Row]]
+
+_LARGEST = 4 << 20  # A TCPStore drops a client that sends 8 MiB.
+_WORTH_COMPRESSING = 1024
+
+
+def encode(value: Any, compress: bool = True) -> bytes:
+    # Marshal is quick, runs no code when it loads, and writes a repeated object once.
+    data = marshal.dumps(value, 4)
+    if compress and len(data) > _WORTH_COMPRESSING:
+        return b"z" + zlib.compress(data, 1)
+    return b"m" + data
+
+
+def decode(data: bytes) -> Any:
+    return marshal.loads(zlib.decompress(data[1:]) if data[0] == ord("z") else data[1:])
+
+
+def farewell(job_goes_on: bool) -> bytes:
+    return encode([(LEAVING, "", [(job_goes_on,)])])
+
+
+def encode_sections(sections: list[Section]) -> Iterator[bytes]:
+    """One message, or several if it is too large. A row that no message can hold is dropped."""
+    data = encode(sections, compress=sections[0][0] != TAGS)
+    if len(data) <= _LARGEST:
+        yield data
+        return
+    for kind, key, rows in sections:
+        if len(rows) > 1 or len(sections) > 1:
+            for half in filter(None, (rows[: len(rows) // 2], rows[len(rows) // 2 :])):
+                yield from encode_sections([(kind, key, half)])

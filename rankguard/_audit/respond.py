@@ -1,0 +1,117 @@
+"""Turns a record and its answer into counts and findings, and carries out the action."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from rankguard import _reasons as reasons
+from rankguard._audit.answers import Answer, Balanced, Tags
+from rankguard._call import Parts
+from rankguard._chaos import selection
+from rankguard._checks.slots import check_drill
+from rankguard._checks.verdict import judge
+from rankguard._finding import Problem, error_for
+from rankguard._intercept.runtime import below_autograd
+from rankguard._journal.group import GroupState
+from rankguard._journal.record import Record, State, peek
+from rankguard._reorder import can_reorder, inverse, reorder
+from rankguard._reporting.internal_errors import log_internal_error
+from rankguard._reporting.ledger import PERMUTED
+from rankguard._reporting.reporter import reporter
+
+
+def conclude(record: Record, state: GroupState, outputs: Parts = ()) -> None:
+    """Close a measured record that has its answer. An error that is due is left on `state`.
+
+    `outputs` are given only on the program's thread, before the program has seen them.
+    """
+    try:
+        _conclude(record, state, outputs)
+        reporter.tick()
+    except Exception as error:
+        log_internal_error(error)
+        record.give_up(reasons.INTERNAL_ERROR)
+
+
+def report_early(record: Record, state: GroupState, problem: Problem) -> None:
+    """Report what the rank's own slot shows. The answer may add to it later."""
+    _respond(record, state, problem, is_early=True)
+
+
+def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
+    plan, held, answer = record.plan, peek(record.held), record.answer
+    assert held is not None
+    assert answer is not None
+    verdict = judge(plan, peek(record.sent), held, answer, state.origin)
+    for problem in verdict.problems:
+        _respond(record, state, problem, outputs)
+    sites = _sites_in(answer, record, state)
+    if sites and (crossed := state.crossings.see(plan, record.number, sites)):
+        _respond(record, state, crossed)
+
+    if verdict.unverified:
+        record.give_up(verdict.unverified)
+        return
+    if record.drill:
+        sound = all(problem.severity != "error" for problem in verdict.problems)
+        plan.tally.chaos[_drill(record, state, held) if sound else selection.UNSEEN] += 1
+    record.state = State.CLOSED
+    plan.tally.verified += 1
+    plan.tally.indistinguishable += verdict.indistinguishable
+
+
+def _sites_in(answer: Answer, record: Record, state: GroupState) -> dict[int, bytes]:
+    """The senders' sites, unless they are known to be this rank's."""
+    if isinstance(answer, Balanced):
+        return answer.sites
+    if isinstance(answer, Tags) and answer.origin == state.origin:
+        plan = record.plan
+        if answer.sites.count(plan.site.signature) < len(answer.sites):
+            return dict(zip(plan.senders, answer.sites, strict=True))
+    return {}
+
+
+def _drill(record: Record, state: GroupState, held: bytes) -> str:
+    # The detector sees only digests, so permuting those trips it and leaves the data alone.
+    problem = check_drill(record.plan, held, record.drill or ())
+    if problem is None:
+        return selection.EQUAL_PAYLOADS
+    _respond(record, state, problem, injected=True)
+    return PERMUTED
+
+
+def _respond(
+    record: Record,
+    state: GroupState,
+    problem: Problem,
+    outputs: Parts = (),
+    injected: bool = False,
+    is_early: bool = False,
+) -> None:
+    action, plan = reporter.settings.action, record.plan
+    repaired = action == "repair" and (injected or _repair(problem, outputs))
+    finding = reporter.finding_for(
+        problem,
+        plan.op.name,
+        plan.site,
+        plan.group,
+        sequence=record.number,
+        injected=injected,
+        repaired=repaired,
+    )
+    if record.early is not None and record.early.kind == finding.kind:
+        reporter.refine(record.early, finding, plan.site)
+        return
+    if is_early:
+        record.early = finding
+    stands = reporter.report(finding, plan.site, serial=record.serial)
+    if stands and problem.severity == "error" and action != "log" and not repaired:
+        state.error = state.error or error_for(finding)
+
+
+def _repair(problem: Problem, outputs: Parts) -> bool:
+    if not (problem.repairable and outputs and can_reorder(outputs)):
+        return False
+    with below_autograd():
+        reorder(outputs, inverse(cast("tuple[int, ...]", problem.recovered_ranks)))
+    return True

@@ -1,0 +1,59 @@
+"""A tag is what one sender says about one call. The collector deals them out to the receivers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from rankguard._audit.answers import Tags
+from rankguard._call import Pattern
+from rankguard._checks.reduction import reduce_samples
+from rankguard._journal.plan import Plan
+from rankguard._journal.samples import sampled_receivers
+
+# The group's origin; the site's signature, the label, the FSDP module and the reduce op; each
+# chunk's meta; the strided chunks; and the chunks' digests or samples.
+Tag = tuple[int, bytes, str, str, str, tuple[Any, ...], tuple[int, ...], bytes]
+
+# A receiver of a dealt call learns the digests for this many neighbours. That names the owner of
+# a stray chunk, while its traffic stays linear in the group.
+WINDOW = 32
+
+
+def make_tag(plan: Plan, origin: int, sent: bytes) -> Tag:
+    return origin, *_fixed_part(plan), sent
+
+
+@lru_cache(maxsize=64)
+def _fixed_part(plan: Plan) -> tuple[bytes, str, str, str, tuple[Any, ...], tuple[int, ...]]:
+    plain = {meta: tuple(meta) for meta in set(plan.input_metas)}  # For marshal, which shares them.
+    metas = tuple(map(plain.__getitem__, plan.input_metas))
+    return plan.site.signature, plan.label, plan.module, plan.reduce_op, metas, plan.strided_inputs
+
+
+def deal(
+    pattern: Pattern, number: int, tags: Sequence[Tag], receivers: Iterable[int], world_size: int
+) -> Iterator[tuple[Iterable[int], Tags]]:
+    """From the senders' tags, in rank order: some of `receivers`, and what they are to be told."""
+    origins, sites, labels, modules, reduce_ops, metas, strided, data = zip(*tags, strict=True)
+    common = origins[0] if origins.count(origins[0]) == len(tags) else None, sites, labels, modules
+
+    def chunk(index: int) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
+        return tuple([row[index] for row in metas]), tuple([index in row for row in strided])
+
+    if pattern.reduces:
+        first = sampled_receivers(number, len(tags), world_size).start
+        # Unequal lengths come of unequal metas, which the receivers report first.
+        samples = data if len(set(map(len, data))) == 1 else ()
+        for reduce_op in set(reduce_ops):
+            told = Tags(*common, *chunk(0), b"", first, (), reduce_samples(samples, reduce_op))
+            yield [rank for rank in receivers if reduce_ops[rank] == reduce_op], told
+    elif pattern.dealt:
+        for rank in receivers:
+            first = max(min(rank // WINDOW * WINDOW, len(metas[0]) - WINDOW), 0)
+            digests = b"".join([row[8 * rank : 8 * rank + 8] for row in data])
+            windows = tuple([row[8 * first : 8 * (first + WINDOW)] for row in data])
+            yield [rank], Tags(*common, *chunk(rank), digests, first, windows, ())
+    else:
+        yield receivers, Tags(*common, *chunk(0), b"".join(data), 0, (), ())

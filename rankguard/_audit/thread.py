@@ -1,0 +1,208 @@
+"""The thread that runs the protocol, and the bounded ways in which the program waits for it."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from rankguard import _reasons as reasons
+from rankguard._audit import budget
+from rankguard._audit.auditor import Auditor, Scope, Settlement
+from rankguard._audit.member import Outcomes
+from rankguard._audit.messages import farewell
+from rankguard._audit.respond import conclude
+from rankguard._audit.roster import Roster
+from rankguard._journal.group import GroupState
+from rankguard._journal.record import Record
+from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
+from rankguard._reporting.reporter import reporter
+from rankguard._site import Site
+
+_JOIN_SECONDS = 1.0
+
+# From a group, an op and a site. The callable tells whether this rank is the first to warn.
+WarnInactive = Callable[[GroupState, str, Site, Callable[[], bool]], None]
+
+
+class Audit:
+    """The methods are for the program's threads. None of them touches the store."""
+
+    def __init__(self, roster: Roster, rank: int, world_size: int, warn: WarnInactive) -> None:
+        self._connection = roster.connection
+        self.longest_wait = budget.longest_wait(world_size)
+        self._longest_grace = budget.longest_grace(world_size)
+        self.has_missed_a_guard = False
+
+        def warn_inactive(record: Record, state: GroupState) -> None:
+            self.has_missed_a_guard = True
+            warn(state, record.plan.op.name, record.plan.site, partial(roster.is_first_to, "warn"))
+
+        outcomes = Outcomes(conclude, warn_inactive, self._release)
+        self._auditor = Auditor(roster, rank, world_size, outcomes)
+        self._commands: deque[Callable[[float], object]] = deque()  # Each takes the time.
+        self._unopened: deque[GroupState] = deque()
+        self._waits: set[threading.Event] = set()  # They all end when the thread does.
+        self._admitted_bytes = self._released_bytes = 0  # Each has one writer.
+        self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
+        self._ended = threading.Event()
+        self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
+        self._ident: int | None = None
+        # Not a `threading.Thread`: some programs join or count all of those before they go on.
+        _thread.start_new_thread(self._run, (roster,))
+
+    def open(self, state: GroupState) -> None:
+        self._unopened.append(state)
+        self._connection.wake()
+        if self._stopped is not None:
+            state.refuse(self._stopped)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the records that are not done with are within their memory budget."""
+        return self._admitted_bytes - self._released_bytes < budget.JOURNAL_BYTES
+
+    def admit(self, record: Record) -> None:
+        """Count a record that has gone into its group's journal against the budget."""
+        self._admitted_bytes += record.plan.record_bytes
+
+    def notice(self, state: GroupState) -> None:
+        """A call has been launched that this rank, or another, will wait for."""
+        self._command(partial(self._auditor.notice, state))
+
+    def await_answer(self, record: Record, state: GroupState, seconds: float) -> bool:
+        """Wait for the answer on a record that has a waiter. Returns whether it came."""
+        waiter = record.waiter
+        assert waiter is not None
+        if record.answer is None and not state.stalled and self._stopped is None:
+            try:
+                # Peers with this rank's settings send their tags unasked.
+                unasked = state.all_arrived and reporter.settings.waits_at_each_call
+                waiter.get(timeout=budget.usual_lag(state.group.size) if unasked else 0)
+            except queue.Empty:
+                self._command(partial(self._auditor.hurry, state, record))
+                with contextlib.suppress(queue.Empty):
+                    waiter.get(timeout=seconds)
+            state.stalled |= record.answer is None and seconds >= self.longest_wait
+        return record.answer is not None
+
+    def settle(self, through: Mapping[GroupState, int]) -> None:
+        """Wait for the verdicts on each group's calls, up to a number, whose bytes have arrived."""
+        healthy = {state: last for state, last in through.items() if last and not state.stalled}
+        for state in self._settle(healthy, Scope.ARRIVED, self.longest_wait):
+            state.stalled = True
+
+    def catch_up(self, states: Iterable[GroupState]) -> None:
+        """Like `settle` for all calls, but it waits for the thread even if there are none."""
+        through = {state: state.launched for state in states if not state.stalled}
+        self._settle(through, Scope.ARRIVED, self.longest_wait)
+
+    def flush(self, states: Iterable[GroupState], scope: Scope = Scope.COMPLETED) -> None:
+        """Also wait, less long, for the calls that may have completed without their peers."""
+        through = {state: state.launched for state in states}
+        self.settle({state: last for state, last in through.items() if not state.has_failed})
+        self._settle(through, scope, self._longest_grace)
+
+    def drop(self, states: list[GroupState]) -> None:
+        self.flush(states, Scope.COLLECTED)
+        for state in states:
+            self._command(partial(self._auditor.drop, state, reasons.TAGS_LOST))
+        self._settle(dict.fromkeys(states, 0), Scope.ARRIVED, _JOIN_SECONDS)
+
+    def stop(self, states: list[GroupState], job_goes_on: bool, hosts_store: bool) -> None:
+        """Settle what is open, count what cannot be, and end the thread."""
+        try:
+            self.flush(states, Scope.COLLECTED)
+            if hosts_store and not job_goes_on and self._may_wait():
+                self._await(self._auditor.close_store, self._longest_grace)
+        finally:
+            self._command(partial(self._leave, job_goes_on))
+            if self._may_wait() and not self._ended.wait(_JOIN_SECONDS):
+                self._stopped = self._stopped or reasons.TAGS_LOST
+                self._connection.interrupt()
+            self._ended.wait(_JOIN_SECONDS)
+            self._abandon()
+
+    def _settle(
+        self, through: dict[GroupState, int], scope: Scope, seconds: float
+    ) -> list[GroupState]:
+        """Returns the groups that were not settled in time."""
+
+        def start(done: Callable[[], object], now: float) -> None:
+            self._auditor.settle(Settlement(through, scope, done), now)
+
+        if through and self._may_wait() and not self._await(start, seconds):
+            return list(through)
+        if self._ended.is_set():
+            self._abandon()
+        return []
+
+    def _await(self, start: Callable[[Callable[[], object], float], None], seconds: float) -> bool:
+        """Have the thread call `start(done, now)`. Returns whether it was done in time."""
+        done = threading.Event()
+        self._waits.add(done)
+        try:
+            self._command(partial(start, done.set))
+            return self._ended.is_set() or done.wait(seconds)
+        finally:
+            self._waits.discard(done)
+
+    def _may_wait(self) -> bool:
+        # A logging handler runs on the audit's thread, and may call `stats()`.
+        return self._stopped is None and threading.get_ident() != self._ident
+
+    def _command(self, command: Callable[[float], object]) -> None:
+        if self._stopped is None:
+            self._commands.append(command)
+            self._connection.wake()
+
+    def _release(self, record: Record) -> None:
+        self._released_bytes += record.plan.record_bytes
+
+    def _leave(self, job_goes_on: bool, now: float) -> None:
+        self._stopped = self._stopped or reasons.TAGS_LOST
+        self._auditor.leave(job_goes_on, now)
+
+    def _run(self, roster: Roster) -> None:
+        self._ident = threading.get_ident()
+        try:
+            self._serve(roster)
+        except OSError:
+            self._stopped = self._stopped or reasons.STORE_GONE
+        except Exception as error:
+            self._stopped = self._stopped or reasons.INTERNAL_ERROR
+            log_internal_error(error)
+            with contextlib.suppress(Exception):
+                roster.leave(farewell(job_goes_on=False))
+        finally:
+            with log_internal_errors:
+                self._abandon()
+            with log_internal_errors:
+                self._connection.close()
+            self._ended.set()
+            for done in list(self._waits):
+                done.set()
+
+    def _serve(self, roster: Roster) -> None:
+        seconds = 0.0
+        while self._stopped is None:
+            mail = roster.receive(seconds)
+            now = time.monotonic()
+            commands = [self._commands.popleft() for _ in range(len(self._commands))]
+            while self._unopened:  # After that, so that the commands' groups are among them.
+                self._auditor.open(self._unopened[0], now)
+                self._unopened.popleft()
+            for command in commands:
+                command(now)
+            if self._stopped is None:
+                seconds = self._auditor.step(mail, now)
+
+    def _abandon(self) -> None:
+        reason = self._stopped or reasons.TAGS_LOST
+        with self._turn:
+            self._auditor.abandon(reason, list(self._unopened))

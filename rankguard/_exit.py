@@ -1,0 +1,46 @@
+"""The end of a process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+
+def after_other_threads(action: Callable[[], None]) -> None:
+    """Call `action` once the threads that keep the process alive have ended.
+
+    A worker runs its finalizers first, while those threads may still be making collectives.
+    """
+    ours = threading.main_thread(), threading.current_thread()
+
+    def others() -> list[threading.Thread]:
+        spared = (*ours, threading.current_thread())
+        return [t for t in threading.enumerate() if not t.daemon and t not in spared]
+
+    def join_and_act() -> None:
+        while threads := others():
+            threads[0].join()
+        action()
+
+    if others():  # A pool's threads end only after this finalizer has returned.
+        threading.Thread(target=join_and_act, name="rankguard-exit", daemon=False).start()
+    else:
+        action()
+
+
+def exit_with_failure() -> None:
+    """From an exit handler, make the exit status 1. The program's own handlers still run."""
+    if multiprocessing.parent_process() is None:
+        # Python has fixed its status by now, but the C library's handlers come later still.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+        return
+    for stream in (sys.stdout, sys.stderr):  # A forked worker runs no further handler.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    os._exit(1)

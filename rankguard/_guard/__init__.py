@@ -1,1 +1,0 @@
-"""Follows each call from its launch to its verdict."""

@@ -1,0 +1,42 @@
+"""The program's own call, which is made exactly once whatever becomes of our code around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rankguard._reporting.internal_errors import log_internal_error
+from rankguard._signals import is_interruption
+
+
+class Launch:
+    """Starts the program's call, untouched, and remembers how that went."""
+
+    __slots__ = ("_args", "_kwargs", "_start", "_work_of", "failed", "results", "was_rejected")
+
+    def __init__(
+        self, start: Callable[..., Any], args: Any, kwargs: Any, work_of: Callable[[Any], Any]
+    ) -> None:
+        self._start, self._args, self._kwargs, self._work_of = start, args, kwargs, work_of
+        self.results: tuple[Any, ...] = ()  # What the call returned, once it has.
+        self.failed = False
+        self.was_rejected = False  # Torch itself raised, so the peers have seen nothing.
+
+    def __call__(self) -> Any:
+        """Returns the call's Work, if it has one."""
+        try:
+            self.results = (self._start(*self._args, **self._kwargs),)
+        except Exception as error:
+            self.failed, self.was_rejected = True, not is_interruption(error)
+            raise
+        return self._work_of(self.results[0])
+
+    def finish(self, error: Exception) -> Any:
+        """After `error` from the code around the call: raise it, or else make sure of the call.
+
+        Returns what the call returned. A bug of ours is logged, and does not reach the program.
+        """
+        if self.failed:
+            raise error
+        log_internal_error(error)
+        return self.results[0] if self.results else self._start(*self._args, **self._kwargs)

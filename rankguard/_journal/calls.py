@@ -1,0 +1,194 @@
+"""Receives the events of calls, and decides when each call has completed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rankguard import _reasons as reasons
+from rankguard._call import Call
+from rankguard._intercept.backends import name_of
+from rankguard._intercept.devices import capturing_graph
+from rankguard._intercept.launch import Launch
+from rankguard._intercept.runtime import no_torch_modes
+from rankguard._intercept.windows import inside_window
+from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
+from rankguard._journal.completion import on_complete
+from rankguard._journal.in_flight import CallsInFlight, InFlight
+from rankguard._journal.job import Job
+from rankguard._journal.launch import launch_call, reason_nothing_runs
+from rankguard._journal.readings import current_stream
+from rankguard._reporting.internal_errors import reason_for
+from rankguard._reporting.reporter import reporter
+from rankguard._signals import is_interruption
+from rankguard._site import UNKNOWN_SITE, Site
+
+
+class CallGuard:
+    """The `CallListener`. A `RankGuardError` comes from where the program sees a call complete."""
+
+    def __init__(self) -> None:
+        self.job = Job()
+        self.in_flight = CallsInFlight()
+
+    @property
+    def watching(self) -> bool:
+        return bool(self.in_flight.by_work) or self.job.uses_devices
+
+    def collective(self, call: Call, launch: Launch) -> None:
+        entry = launch_call(call, launch, self.job, self.in_flight)
+        if entry is not None:
+            self._track(entry)
+            if call.site.waits_in_cpp:
+                self.completed(entry.work, waited=False)
+
+    def barrier(self, call: Call, launch: Launch) -> None:
+        state = self.job.state_of(call.process_group, call.device_type)
+        work = launch()
+        if not reason_nothing_runs(call, state):
+            self._track(InFlight(state, call, work=work))
+
+    def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
+        with no_torch_modes():
+            if not tensors or capturing_graph((device := tensors[0].device).type):
+                return
+            for earlier in self.in_flight.writing(tensors):
+                earlier.drop_outputs(reasons.OUTPUT_GONE)
+            state = process_group and self.job.state_of(process_group, device.type)
+            if not state or not state.on_device or inside_window():
+                return
+            self.in_flight.sweep_if_cheap()
+        # A later call may take this output as its input without waiting for it.
+        self._track(InFlight(state, None, tensors, work, stream=current_stream(device)))
+
+    def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
+        reporter.count_unverified(name_of(process_group), site, op, reason)
+
+    def raw_collective(self, backend: Any, launch: Launch) -> None:
+        state = next((state for state in self.job.states() if state.backend is backend), None)
+        if state is None:
+            launch()
+            return
+        with state.lock:
+            state.launch(launch)
+
+    def missed_call(self) -> None:
+        for state in self.job.states():
+            state.refuse(reasons.OUT_OF_STEP)
+        reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
+
+    def completed(self, work: Any, waited: bool) -> None:
+        entry = self.in_flight.by_work.get(id(work))
+        if entry is None:
+            return
+        earlier = self._implied_by(entry)
+        if self.in_flight.take(work) is not None:  # Otherwise another thread has it.
+            self._complete(entry, earlier, waited)
+
+    def lost(self, work: Any, reason: str) -> None:
+        entry = self.in_flight.by_work.get(id(work))
+        if entry is not None:
+            for earlier in self._implied_by(entry):
+                earlier.drop_outputs(reason)
+            self.in_flight.abandon(entry, reason)
+            entry.state.has_failed |= reason == reasons.FAILED
+
+    def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
+        with no_torch_modes():
+            waited = self.in_flight.writing(tensors)
+        for entry in waited:
+            if not entry.belongs_to_python:
+                self.completed(entry.work, waited=True)
+            elif raw_is_completed(entry.work):
+                self.completed(entry.work, waited=False)
+            else:  # An eager call, for which `wait_tensor` may or may not have waited.
+                entry.drop_outputs(reasons.NEVER_WAITED)
+
+    def device_synchronized(self) -> None:
+        for entry in self.in_flight.all():
+            on_a_stream = entry.stream is not None and entry.belongs_to_python
+            if on_a_stream and raw_is_completed(entry.work):
+                self.completed(entry.work, waited=False)
+
+    def _track(self, entry: InFlight) -> None:
+        if entry.work is not None:
+            self.in_flight.add(entry)
+        else:  # NCCL has queued it on the current stream, so whatever we queue comes after it.
+            self._complete(entry, self.in_flight.before(entry), waited=True)
+
+    def _implied_by(self, entry: InFlight) -> Sequence[InFlight]:
+        """The calls whose end that of `entry` may show."""
+        if len(self.in_flight.by_work) > 1 and (entry.stream is not None or entry.is_barrier):
+            return self.in_flight.before(entry)
+        return ()
+
+    def _complete(self, entry: InFlight, earlier: Sequence[InFlight], waited: bool) -> None:
+        may_raise = False
+        try:
+            with no_torch_modes():
+                if capturing_graph(_device_type_of(entry)):
+                    entry.drop_outputs(reasons.GRAPH_CAPTURE)
+                elif waited or _succeeds(entry):
+                    for other in earlier:
+                        may_raise |= self._complete_if_implied(other, entry)
+                    may_raise |= on_complete(entry, self.job)
+                    if self.in_flight.by_work:
+                        self.in_flight.sweep_if_cheap()
+        except BaseException as error:
+            for unread in (entry, *earlier):  # The program may change these outputs from now on.
+                unread.drop_outputs(reason_for(error))
+            raise
+        if may_raise:
+            entry.state.raise_if_due()
+
+    def _complete_if_implied(self, earlier: InFlight, entry: InFlight) -> bool:
+        if _is_implied(earlier, entry) and self.in_flight.take(earlier.work) is not None:
+            if earlier.call is None or not _on_its_own_stream(earlier):
+                earlier.drop_outputs(reasons.NEVER_WAITED)
+            elif _succeeds(earlier):
+                return on_complete(earlier, self.job)
+        return False
+
+
+def _device_type_of(entry: InFlight) -> str:
+    return entry.call.device_type if entry.call else entry.written[0].device.type
+
+
+def _is_implied(earlier: InFlight, entry: InFlight) -> bool:
+    """Whether the completion of `entry` tells the program that `earlier` is complete too."""
+    if not earlier.belongs_to_python:
+        return False
+    if earlier.call is not None and earlier.call.blocking:
+        return False  # Its own thread is about to wait for it, or was interrupted.
+    if earlier.stream is not None:
+        return True  # A communicator runs its calls in order.
+    if earlier.call is None or not entry.is_barrier:
+        return False
+    if earlier.call.route.pattern.reduces:  # Gloo never calls these complete before a wait.
+        return not earlier.call.op.ends_in_wait
+    return bool(raw_is_completed(earlier.work))
+
+
+def _on_its_own_stream(entry: InFlight) -> bool:
+    """Whether the current stream is the call's. On another, our digest could race with a write."""
+    if entry.stream is None or not entry.written:
+        return True
+    return bool(entry.stream == current_stream(entry.written[0].device))
+
+
+def _succeeds(entry: InFlight) -> bool:
+    """Wait where that cannot delay the program, to learn how the call ended and join its stream."""
+    try:
+        if entry.state.kind == "nccl" and not raw_is_completed(entry.work):
+            # A wait would also release the inputs, which only the program's own wait may do.
+            raw_get_future(entry.work).wait()
+        else:
+            raw_wait(entry.work)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        entry.drop_outputs(reasons.FAILED)
+        return False
+    return True

@@ -1,0 +1,118 @@
+"""The second half of a call: the program knows that it is complete, and is about to read it."""
+
+from __future__ import annotations
+
+from queue import SimpleQueue
+
+from rankguard import _reasons as reasons
+from rankguard._audit.respond import conclude, report_early
+from rankguard._audit.thread import Audit
+from rankguard._call import Call, MemoryGone, require_memory
+from rankguard._checks.slots import check_own_slot
+from rankguard._finding import Problem
+from rankguard._journal.group import GroupState
+from rankguard._journal.in_flight import InFlight
+from rankguard._journal.job import Job
+from rankguard._journal.readings import read_digests, read_samples
+from rankguard._journal.record import Record, State, peek
+from rankguard._reporting.internal_errors import log_internal_error, reason_for
+from rankguard._reporting.reporter import reporter
+
+# Under `log`, how long a rank that knows its output to be wrong waits to learn the whole order.
+_WHOLE_ORDER_SECONDS = 0.5
+
+
+def on_complete(entry: InFlight, job: Job) -> bool:
+    """Measure the output, and wait for any verdict that is due.
+
+    Returns whether this is a point at which an error that waits on the group is to be raised.
+    """
+    call, record, state = entry.call, entry.record, entry.state
+    may_raise = reporter.settings.batch == 1
+    if call is None:
+        return may_raise
+    try:
+        if not call.blocking:
+            require_memory(call.outputs)
+        if job.audit is not None:
+            if record is not None and record.state is State.IN_FLIGHT:
+                _measure(record, call, state)
+                entry.record = None  # From here on it is closed by its answer, or for lack of one.
+                may_raise |= _hand_over(record, call, state, job.audit)
+            if not may_raise or entry.is_barrier:
+                may_raise |= _end_batch(entry, record, job.audit)
+        if entry.fuzz_tally is not None and job.injector is not None:
+            outcome = job.injector.fuzz(call, entry.spared)
+            entry.fuzz_tally.chaos[outcome] += 1
+            if entry.fuzz_tally.chaos[outcome] == 1:
+                reporter.save()  # The search must learn of every site, however the job ends.
+    except MemoryGone:
+        entry.drop_outputs(reasons.OUTPUT_GONE)
+    except BaseException as error:
+        if record is not None and record.state is State.IN_FLIGHT:
+            record.give_up(reason_for(error))
+        entry.drop_outputs(reason_for(error))
+        log_internal_error(error)
+    return may_raise
+
+
+def _measure(record: Record, call: Call, state: GroupState) -> None:
+    if call.route.pattern.reduces:
+        record.held = read_samples(call.outputs, range(1), state.on_device)
+    else:
+        record.held = read_digests(call.outputs, state.on_device)
+    if state.on_device and reporter.settings.action != "log":
+        for reading in (record.sent, record.held):
+            if not isinstance(reading, bytes | None):
+                reading.wait()
+
+
+def _hand_over(record: Record, call: Call, state: GroupState, audit: Audit) -> bool:
+    """Leave the record to the audit, unless its verdict is due before the program goes on.
+
+    Returns whether the rank's own slot is wrong.
+    """
+    logs = reporter.settings.action == "log"
+    own = None if logs and state.on_device else _own_problem(record)
+    if own is not None and (not logs or state.is_new_fault(record.plan.site)):
+        record.waiter = record.waiter or SimpleQueue()
+    record.state = State.MEASURED
+    if record.waiter is None:
+        return own is not None
+    try:
+        seconds = _WHOLE_ORDER_SECONDS if logs else audit.longest_wait
+        if record.plan.receives_bytes and audit.await_answer(record, state, seconds):
+            conclude(record, state, call.outputs)
+        elif own is not None and _needs_no_tag(own, record):
+            report_early(record, state, own)
+    finally:
+        record.waiter = None
+    if own is not None and not logs:
+        audit.settle({state: record.number})
+    return own is not None
+
+
+def _own_problem(record: Record) -> Problem | None:
+    sent, held = peek(record.sent), peek(record.held)
+    return check_own_slot(record.plan, sent, held) if sent and held else None
+
+
+def _needs_no_tag(problem: Problem, record: Record) -> bool:
+    # Without the tags, a chunk that went astray looks like one whose strides were ignored.
+    plan = record.plan
+    return problem.kind != "content_mismatch" or not (plan.strided_inputs or plan.strided_slots)
+
+
+def _end_batch(entry: InFlight, record: Record | None, audit: Audit) -> bool:
+    """End the batch if this is its Nth call, or a barrier. Returns whether it was."""
+    state, batch = entry.state, reporter.settings.batch
+    if entry.is_barrier:
+        state.all_arrived |= not state.on_device
+        state.batch_end = state.launched
+    elif record is not None and record.number >= state.batch_end + batch:
+        state.batch_end = record.number
+    else:
+        return False
+    if batch > 1 and reporter.settings.action != "log":
+        audit.settle({state: state.batch_end})
+    return True

@@ -1,0 +1,92 @@
+"""One backend of one group. A group may have two, used from different threads."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import Any
+
+from rankguard import _reasons as reasons
+from rankguard._call import Group
+from rankguard._checks.crossing import CrossingWatch
+from rankguard._finding import RankGuardError
+from rankguard._intercept.launch import Launch
+from rankguard._journal.plan import Plans
+from rankguard._journal.record import Record
+from rankguard._site import Site
+
+
+class GroupState:
+    """The group's journal, and what the program's threads and the audit tell each other."""
+
+    def __init__(self, group: Group, kind: str = "", key: str = "") -> None:
+        self.group = group
+        self.kind = kind  # Of its backend, as in "gloo".
+        self.key = key  # Its name in messages, which is the same on all members.
+        self.backend: Any = None
+        self.on_device = False  # Whether its calls run in order on a stream, behind the host.
+        # The backend's own count of calls when ours began. Equal origins prove equal numbering.
+        self.origin = 0
+
+        self.plans = Plans(group)
+        self.lock = threading.RLock()  # Held around a launch, so that numbers follow its order.
+        self.launched = 0
+        self.journal: deque[Record] = deque()  # The records that the audit has not yet taken.
+        self.batch_end = 0  # The last call of the last full batch.
+        self.crossings = CrossingWatch()
+
+        self.refusal: str | None = None  # Why its calls are no longer recorded, as a reason.
+        self.explanation = ""  # For a `guard_inactive` finding.
+        self.all_arrived = False  # Each member has announced itself, if it ever will.
+        self.launch_awaited = False  # A peer has asked for a call that is not yet launched.
+        self.stalled = False  # A wait for a verdict ran out, and none has come since.
+        self.has_failed = False
+        self.error: RankGuardError | None = None  # It waits here until the program can be stopped.
+        self._launching = False
+        self._faulty_lines: set[str] = set()
+
+    def refuse(self, reason: str, explanation: str = "") -> None:
+        if self.refusal is None:
+            self.explanation, self.refusal = explanation, reason
+
+    def launch(self, launch: Launch, record: Record | None = None, doubt: str | None = None) -> Any:
+        """Launch a call, give it the next number, and return its Work. The caller holds `lock`.
+
+        A call that torch rejects takes no number. After any other exception it is unknown whether
+        the peers count the call, so the group is not checked again. With a `doubt`, this rank
+        cannot judge the call, and the record only serves its peers.
+        """
+        number = self.launched + 1
+        if self._launching or (record is not None and record.number != number):
+            self.refuse(reasons.OUT_OF_STEP)  # A signal handler has cut into a launch.
+        self._launching = True
+        try:
+            work = launch()
+        except BaseException:
+            if not launch.was_rejected:
+                self.refuse(reasons.OUT_OF_STEP)
+            self._launching = False
+            raise
+        if record is not None:
+            if self.refusal == reasons.OUT_OF_STEP:
+                record.sent, doubt = None, self.refusal
+            if doubt is not None:
+                record.give_up(doubt)
+            self.journal.append(record)  # First, so that the audit never misses a counted call.
+        self.launched = number
+        self._launching = False
+        return work
+
+    def is_new_fault(self, site: Site) -> bool:
+        """Whether this is the first time that a call from `site`'s line has a wrong own slot."""
+        is_new = site.where not in self._faulty_lines
+        self._faulty_lines.add(site.where)
+        return is_new
+
+    def raise_if_due(self) -> None:
+        if self.error is not None:
+            error, self.error = self.error, None
+            try:
+                raise error
+            finally:
+                del error  # A cycle through the traceback would keep the payload alive.

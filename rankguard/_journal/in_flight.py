@@ -1,0 +1,141 @@
+"""Calls that have been launched, and whose completion the program has not yet seen."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rankguard import _reasons as reasons
+from rankguard._call import BARRIER, Call, Span, span_of
+from rankguard._chaos import selection
+from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
+from rankguard._journal.group import GroupState
+from rankguard._journal.record import Record
+from rankguard._overlap import share_memory
+from rankguard._reporting.ledger import Tally
+
+# Nothing shows whether a functional call will ever be waited for, so only this many are held.
+_MOST_FUNCTIONAL_CALLS = 1024
+_CHEAP_TO_SWEEP = 64
+
+
+@dataclass(slots=True, eq=False)
+class InFlight:
+    """A call's tensors and Work, which its record must not hold."""
+
+    state: GroupState
+    call: Call | None = None  # None for a collective that we only know to write memory.
+    written: Sequence[torch.Tensor] = ()
+    work: Any = None
+    record: Record | None = None
+    fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
+    spared: str | None = None
+    stream: Any = None
+    thread: int = field(default_factory=threading.get_ident)
+    extent: Span | None = None
+
+    def measure_extent(self) -> Span:
+        self.extent = _extent_of(self.written)
+        return self.extent
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.call is not None and self.call.op is BARRIER
+
+    @property
+    def handle_is_held(self) -> bool:
+        return sys.getrefcount(self.work) > _OUR_REFERENCES
+
+    @property
+    def belongs_to_python(self) -> bool:
+        """If not, C++ may have waited unseen, and the outputs may have changed since."""
+        return self.handle_is_held or (self.call is not None and self.call.site.returns_handle)
+
+    def drop_outputs(self, reason: str) -> None:
+        """The outputs will not be read, so count the call as unverified."""
+        if self.record is not None:
+            self.record.give_up(reason)
+        if self.fuzz_tally is not None:
+            self.fuzz_tally.chaos[self.spared or selection.UNSEEN] += 1
+        self.record = self.fuzz_tally = None
+
+
+def _count_our_references() -> int:
+    entry = InFlight(None, work=object())  # type: ignore[arg-type]
+    return sys.getrefcount(entry.work)
+
+
+_OUR_REFERENCES = _count_our_references()
+
+
+class CallsInFlight:
+    """Calls that were launched and not yet awaited, by their Work, oldest first."""
+
+    def __init__(self) -> None:
+        # Holding a Work keeps its Python object, so the caller's `wait()` comes on that same one.
+        self.by_work: dict[int, InFlight] = {}
+        self._left_by_sweep = 0
+
+    def add(self, entry: InFlight) -> None:
+        self.by_work[id(entry.work)] = entry
+
+    def all(self) -> list[InFlight]:
+        return list(self.by_work.values())
+
+    def before(self, entry: InFlight) -> list[InFlight]:
+        """The calls that were launched on the same backend before `entry`."""
+        earlier = itertools.takewhile(lambda other: other is not entry, self.all())
+        return [other for other in earlier if other.state is entry.state]
+
+    def take(self, work: Any) -> InFlight | None:
+        return self.by_work.pop(id(work), None)
+
+    def abandon(self, entry: InFlight, reason: str) -> None:
+        if self.take(entry.work) is not None:
+            entry.drop_outputs(reason)
+
+    def writing(self, tensors: Sequence[torch.Tensor]) -> list[InFlight]:
+        """The calls that write any element of `tensors`."""
+        start, end = _extent_of(tensors)
+        near = [
+            entry
+            for entry in self.all()
+            if (extent := entry.extent or entry.measure_extent())[0] < end and start < extent[1]
+        ]
+        return [entry for entry in near if share_memory(entry.written, tensors)]
+
+    def sweep_if_cheap(self) -> None:
+        """Sweep, but among many calls only once their number has doubled."""
+        count = len(self.by_work)
+        self._left_by_sweep = min(self._left_by_sweep, count)
+        if count <= _CHEAP_TO_SWEEP or count > 2 * self._left_by_sweep:
+            self.sweep()
+
+    def sweep(self) -> None:
+        """Let go of the outputs of calls for which no wait can come any more."""
+        thread = threading.get_ident()  # Another thread may be about to receive its handle.
+        functional = []
+        for entry in self.all():
+            if entry.thread != thread or entry.handle_is_held:
+                continue
+            if not entry.belongs_to_python and functional_calls_in_flight():
+                functional.append(entry)
+                continue
+            # Gloo's reduce-scatter does its last step in `wait()`, and is never complete before.
+            reduces = entry.call is not None and entry.call.route.pattern.reduces
+            if raw_is_completed(entry.work) or (reduces and entry.state.kind == "gloo"):
+                self.abandon(entry, reasons.NEVER_WAITED)
+        for entry in functional[:-_MOST_FUNCTIONAL_CALLS]:
+            self.abandon(entry, reasons.OVER_BUDGET)
+        self._left_by_sweep = len(self.by_work)
+
+
+def _extent_of(tensors: Iterable[torch.Tensor]) -> Span:
+    spans = [span_of(t) for t in tensors if t.layout is torch.strided and t.numel()]
+    return (min(spans)[0], max(end for _, end in spans)) if spans else (0, 0)

@@ -1,0 +1,131 @@
+"""All that repeats from call to call, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rankguard._call import Call, Group, Op, Parts, Route
+from rankguard._checks.aliasing import find_aliased_slots
+from rankguard._context import current_label, current_module
+from rankguard._journal.meta import TensorMeta, metas_of, shortened
+from rankguard._journal.samples import RECEIVERS, Precision, precisions_of
+from rankguard._reporting.ledger import Tally
+from rankguard._reporting.reporter import reporter
+from rankguard._site import Site
+
+_MOST_PLANS = 1024
+_MOST_SLOTS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One line's call on one group, with tensors of one layout. It holds no tensor."""
+
+    op: Op
+    route: Route
+    group: Group
+    site: Site
+    tally: Tally
+    input_metas: tuple[TensorMeta, ...]  # One, or one for each receiver of a dealt call.
+    slot_metas: tuple[TensorMeta, ...]  # How this rank reads each slot.
+    label: str = ""
+    module: str = ""
+    reduce_op: str = ""
+    strided_inputs: tuple[int, ...] = ()  # The chunks and the slots that are not contiguous.
+    strided_slots: tuple[int, ...] = ()
+    aliased: str | None = None  # Which slots share memory, in words.
+    precisions: Sequence[Precision] = ()  # For a reduce-scatter: of each sampled position.
+
+    @cached_property
+    def senders(self) -> range:
+        """Whose data each slot should hold."""
+        return self.route.senders(self.group.rank, self.group.size)
+
+    @cached_property
+    def receives_bytes(self) -> bool:
+        """Whether completion proves that the senders came. An empty call may skip the wire."""
+        return any(meta.nbytes for meta in self.slot_metas)
+
+    @cached_property
+    def input_is_whole(self) -> bool:
+        """Whether this rank has a chunk for each receiver. A scatter's receivers have none."""
+        return len(self.input_metas) == (self.group.size if self.route.pattern.dealt else 1)
+
+    @cached_property
+    def own_slot(self) -> tuple[int, int] | None:
+        """The slot that this rank fills itself, and the chunk of its input that goes there."""
+        rank = self.group.rank
+        if rank not in self.senders or self.route.pattern.reduces:
+            return None
+        return self.senders.index(rank), rank if self.route.pattern.dealt else 0
+
+    @cached_property
+    def record_bytes(self) -> int:
+        """About how much memory a record of this plan takes."""
+        values = len(self.precisions) * min(self.group.size, RECEIVERS)
+        return 400 + 8 * (values or len(self.input_metas) + len(self.slot_metas))
+
+
+class Plans:
+    """A bounded cache of one group's plans."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._capacity = max(min(_MOST_PLANS, _MOST_SLOTS // max(group.size, 1)), 16)
+        self._plans: dict[Hashable, Plan] = {}
+
+    def plan_for(self, call: Call) -> Plan:
+        label, module = current_label.get(), current_module.get()
+        aliased = None if call.route.pattern.reduces else find_aliased_slots(call.outputs)
+        layouts = _layout_of(call.inputs), _layout_of(call.outputs)
+        where = call.site, call.op.name, call.route.root, call.reduce_op
+        key = where, label, module, aliased, layouts
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= self._capacity:
+                self._plans.clear()
+            plan = self._plans[key] = _make_plan(call, self._group, label, module, aliased)
+        return plan
+
+
+def _layout_of(parts: Parts) -> Hashable:
+    if len(parts) != 1:
+        return tuple([_layout_of([chunks]) for chunks in parts])
+    chunks = parts[0]
+    if chunks.packed:
+        return chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else tuple(chunks.shapes)
+    return *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], *chunks.shapes
+
+
+def _make_plan(call: Call, group: Group, label: str, module: str, aliased: str | None) -> Plan:
+    pattern = call.route.pattern
+    input_metas, slot_metas = metas_of(call.inputs), metas_of(call.outputs)
+    strided_inputs = strided_slots = tuple[int, ...]()
+    if pattern.dealt or pattern.reduces:  # Gloo respects the strides of a gather.
+        strided_inputs, strided_slots = _strided(call.inputs), _strided(call.outputs)
+    if pattern.reduces:
+        # Every rank gives the same shapes, so one chunk can stand for them all.
+        input_metas, slot_metas = input_metas[:1], input_metas[:1] * group.size
+        strided_inputs = (0,) if strided_inputs else ()
+    return Plan(
+        call.op,
+        call.route,
+        group,
+        call.site,
+        reporter.tally_for(group.name, call.site, call.op.name),
+        input_metas,
+        slot_metas,
+        shortened(label),
+        shortened(module),
+        call.reduce_op,
+        strided_inputs,
+        strided_slots,
+        aliased,
+        precisions_of(call.outputs) if pattern.reduces else (),
+    )
+
+
+def _strided(parts: Parts) -> tuple[int, ...]:
+    return tuple(i for c in parts for i, t in enumerate(c.tensors) if not t.is_contiguous())

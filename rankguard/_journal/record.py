@@ -1,0 +1,72 @@
+"""One call, from its launch to its verdict."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Protocol
+
+from rankguard._chaos.selection import UNSEEN
+from rankguard._finding import Finding
+from rankguard._reporting.ledger import next_serial
+
+if TYPE_CHECKING:
+    from rankguard._audit.answers import Answer
+    from rankguard._journal.plan import Plan
+
+
+class Download(Protocol):
+    """Digests or samples that a device may still be computing."""
+
+    def peek(self) -> bytes | None:
+        """The bytes, if they have arrived. Any thread may ask, and no device call is made."""
+
+    def wait(self) -> None:
+        """Block until they have arrived. Only the program's threads may do this."""
+
+
+# Eight bytes for each chunk's digest or, in a reduce-scatter, for each sample.
+Reading = bytes | Download
+
+
+def peek(reading: Reading | None) -> bytes | None:
+    return reading if reading is None or isinstance(reading, bytes) else reading.peek()
+
+
+class State(enum.Enum):
+    IN_FLIGHT = enum.auto()
+    MEASURED = enum.auto()  # The program has seen it complete, and its output has been read.
+    CLOSED = enum.auto()  # It has been counted. Its peers may still need its tag.
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """The program's thread owns a record while it is in flight or has a `waiter`.
+
+    At other times the audit owns it. Only the owner changes its state.
+    """
+
+    plan: Plan
+    number: int
+    sent: Reading | None = None  # None if this rank sends nothing, or could not read its input.
+    held: Reading | None = None
+    state: State = State.IN_FLIGHT
+    answer: Answer | None = None
+    waiter: SimpleQueue[None] | None = None  # The audit puts to it once `answer` is set.
+    drill: tuple[int, ...] | None = None
+    early: Finding | None = None  # What the rank's own slot showed, before the answer came.
+    serial: int = field(default_factory=next_serial)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the senders' bytes are here, which proves that they have launched the call."""
+        return self.plan.receives_bytes and peek(self.held) is not None
+
+    def give_up(self, reason: str) -> None:
+        """Count the call as unverified, unless it has been counted."""
+        if self.state is not State.CLOSED:
+            self.state = State.CLOSED
+            self.plan.tally.skipped[reason] += 1
+            if self.drill:
+                self.plan.tally.chaos[UNSEEN] += 1

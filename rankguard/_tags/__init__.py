@@ -1,1 +1,0 @@
-"""Tags: their layout, their digests, agreement to send them, and their exchange."""

@@ -1,0 +1,232 @@
+"""The real protocol on many ranks in one process, with a simulated clock, store and program."""
+
+import heapq
+import itertools
+import random
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+from rankguard._audit import budget
+from rankguard._audit.auditor import Auditor, Scope, Settlement
+from rankguard._audit.member import Outcomes
+from rankguard._call import ALL_GATHER, SCATTER, Group, Op, Route
+from rankguard._checks.verdict import judge
+from rankguard._journal.group import GroupState
+from rankguard._journal.meta import TensorMeta
+from rankguard._journal.plan import Plan
+from rankguard._journal.record import Record, State
+from rankguard._reporting.ledger import Tally
+from rankguard._site import UNKNOWN_SITE
+
+META = TensorMeta(16, "float32", "4")
+ENVELOPE_BYTES = 12
+
+
+def packed(digests):
+    return array("Q", digests).tobytes()
+
+
+def plan_of(group, route):
+    sends = route.sends(group.rank)
+    chunks = (group.size if route.pattern.dealt else 1) if sends else 0
+    slots = len(route.senders(group.rank, group.size))
+    op = Op(route.pattern.name, route.pattern)
+    return Plan(op, route, group, UNKNOWN_SITE, Tally(), (META,) * chunks, (META,) * slots)
+
+
+@dataclass
+class Outcome:
+    """What became of one call on one rank."""
+
+    is_wrong: bool  # The truth: its output was misordered.
+    completed: float
+    order: tuple | None = None
+    concluded: float | None = None
+    problems: list = field(default_factory=list)
+    unverified: str | None = None
+
+
+class Rank:
+    """One process: its auditor, and its `Mailbox`."""
+
+    def __init__(self, world, rank):
+        self.world, self.rank = world, rank
+        self.states, self.plans, self.outcomes = {}, {}, {}
+        self.inbox, self.contacts = [], set()
+        self.running, self.farewell = rank not in world.unguarded, None
+        self.calling = True
+        self.wake_at = self.delivered_at = 0.0
+        self.open_bytes = self.peak_bytes = 0
+        self.warned = False
+        outcomes = Outcomes(self.conclude, self.warn_inactive, self.release)
+        self.auditor = Auditor(self, rank, world.size, outcomes)
+
+    def find(self, rank):
+        if rank not in self.contacts:
+            self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
+            if rank in self.world.unguarded:
+                return False
+            self.contacts.add(rank)
+            if (farewell := self.world.ranks[rank].farewell) is not None:
+                self.world.carry(rank, self.rank, farewell)
+        return True
+
+    def send(self, messages):
+        for rank, message in messages:
+            if self.find(rank):
+                self.world.carry(self.rank, rank, message)
+
+    def leave(self, farewell):
+        self.farewell = farewell
+        self.send((rank, farewell) for rank in self.contacts - {self.rank})
+
+    def note_all_started(self):
+        self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
+
+    def conclude(self, record, state):
+        verdict = judge(record.plan, record.sent, record.held, record.answer)
+        outcome = self.outcomes[state.key, record.number]
+        assert outcome.concluded is None
+        outcome.concluded, outcome.problems = self.world.now, list(verdict.problems)
+        outcome.unverified, record.state = verdict.unverified, State.CLOSED
+
+    def warn_inactive(self, record, state):
+        self.warned = True
+
+    def release(self, record):
+        self.open_bytes -= record.plan.record_bytes
+
+    def wake(self, at):
+        if at < self.wake_at or self.wake_at <= self.world.now:
+            self.wake_at = at
+            self.world.at(at, self.step, at)
+
+    def step(self, planned):
+        if self.running and planned == self.wake_at:
+            mail, self.inbox = self.inbox, []
+            self.contacts.update(sender for sender, _ in mail)
+            self.wake_at = self.world.now
+            self.wake(self.world.now + self.auditor.step(mail, self.world.now) + 1e-6)
+
+    def settle(self, scope, done=lambda: None):
+        through = {state: state.launched for state in self.states.values()}
+        self.auditor.settle(Settlement(through, scope, done), self.world.now)
+        self.wake(self.world.now)
+
+    def die(self):
+        self.running = False
+
+    def depart(self, job_goes_on=False):
+        """As at `destroy_process_group`, or with `job_goes_on` at `disable()`."""
+
+        def leave():
+            if self.running:
+                self.auditor.leave(job_goes_on, self.world.now)
+                self.auditor.abandon("tags did not arrive")
+                self.running = False
+
+        if self.running and self.calling:
+            self.calling = False
+            limit = budget.longest_wait(self.world.size) + budget.longest_grace(self.world.size)
+            self.world.at(self.world.now + limit, leave)
+            self.settle(Scope.COLLECTED, lambda: self.world.at(self.world.now, leave))
+
+
+class World:
+    def __init__(self, size, seed, delay=0.002, unguarded=()):
+        self.size, self.delay, self.unguarded = size, delay, set(unguarded)
+        self.random = random.Random(seed)
+        self.now = self.server_seconds = 0.0
+        self.traffic = Counter()
+        self.groups, self._events, self._order = {}, [], itertools.count()
+        self.ranks = [Rank(self, rank) for rank in range(size)]
+        for rank in self.ranks:
+            rank.wake(self.random.random() * 1e-3)
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self._events, (time, next(self._order), action, arguments))
+
+    def run_until(self, time):
+        while self._events and self._events[0][0] <= time:
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        self.now = time
+
+    def carry(self, sender, receiver, message):
+        """Each inbox is read in the order in which it was written, after a random delay."""
+        nbytes = len(message) + ENVELOPE_BYTES
+        self.server_seconds += budget.SECONDS_PER_MESSAGE + nbytes * budget.SECONDS_PER_BYTE
+        self.traffic.update(messages=1, bytes=nbytes)
+        rank = self.ranks[receiver]
+        rank.delivered_at = max(rank.delivered_at, self.now + self.random.random() * self.delay)
+        self.at(
+            rank.delivered_at, lambda: (rank.inbox.append((sender, message)), rank.wake(self.now))
+        )
+
+    def new_group(self, members):
+        key, members = f"group {len(self.groups)}", tuple(members)
+        self.groups[key] = members
+        for index, member in enumerate(members):
+            rank = self.ranks[member]
+            state = rank.states[key] = GroupState(Group(key, index, members), "gloo", key)
+            state.all_arrived = True
+            if rank.running:
+                rank.auditor.open(state, self.now)
+        return key
+
+    def call(self, key, pattern=ALL_GATHER, root=0, misordered=(), lag=0.0, unread=()):
+        """All members make one call. On each rank in `misordered`, two slots change places.
+
+        A rank sees the call complete up to `lag` later. The ranks in `unread` never wait for it.
+        """
+        members, route = self.groups[key], Route(pattern, root)
+        size = len(members)
+        width = size if pattern.dealt else 1
+        sent = [self.random.randbytes(8 * width) for _ in members]
+        gathered = b"".join(sent) if not pattern.dealt else None
+        for index, member in enumerate(members):
+            rank, senders = self.ranks[member], route.senders(index, size)
+            state = rank.states[key]
+            state.launched += 1
+            if not (rank.running and rank.calling) or state.refusal:
+                continue
+            if (key, route) not in rank.plans:
+                rank.plans[key, route] = plan_of(state.group, route)
+            record = Record(rank.plans[key, route], state.launched)
+            record.sent = sent[index] if route.sends(index) else None
+            held = gathered or b"".join([sent[s][8 * index : 8 * index + 8] for s in senders])
+            order = None
+            if member in misordered and senders:
+                held, order = self._misorder(held, sent[root], index, pattern)
+            rank.open_bytes += record.plan.record_bytes
+            rank.peak_bytes = max(rank.peak_bytes, rank.open_bytes)
+            if not senders or member in unread:
+                record.state = State.CLOSED
+            else:
+                completed = self.now + self.random.random() * lag
+                outcome = Outcome(order is not None, completed, order)
+                rank.outcomes[key, record.number] = outcome
+                self.at(completed, _complete, record, held) if lag else _complete(record, held)
+            state.journal.append(record)
+            if state.launch_awaited:
+                rank.auditor.notice(state, self.now)
+                rank.wake(self.now)
+
+    def outcomes(self):
+        return [outcome for rank in self.ranks for outcome in rank.outcomes.values()]
+
+    def _misorder(self, held, dealt, index, pattern):
+        if pattern is SCATTER:  # It gets its neighbour's chunk.
+            other = index - 1 if index % 32 else index + 1
+            other -= 2 * (other == len(dealt) // 8)
+            return dealt[8 * other : 8 * other + 8], (other,)
+        order, slots = list(range(len(held) // 8)), array("Q", held)
+        left, right = self.random.sample(order, 2)
+        order[left], order[right] = right, left
+        slots[left], slots[right] = slots[right], slots[left]
+        return slots.tobytes(), tuple(order)
+
+
+def _complete(record, held):
+    record.held, record.state = held, State.MEASURED
