@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankguard._site import UNKNOWN_SITE, Site
@@ -69,7 +70,7 @@ class Group:
     rank: int
     global_ranks: tuple[int, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.global_ranks)
 
@@ -85,7 +86,7 @@ class Chunks:
     """One tensor for each peer: a list, or one contiguous tensor that holds them back to back."""
 
     tensors: Sequence[torch.Tensor]
-    shapes: Sequence[Shape]
+    shapes: tuple[Shape, ...]
     packed: bool = False
     even: bool = False  # Known, without looking, to have one shape.
 
@@ -102,6 +103,8 @@ class Chunks:
 
 # A coalesced call has several parts; any other has one, or none on a rank that does not take part.
 Parts = Sequence[Chunks]
+# From the size of its group, a call's outputs and inputs. It may raise if torch would.
+LayOut = Callable[[int], tuple[Parts, Parts]]
 
 
 @dataclass(slots=True)
@@ -114,9 +117,7 @@ class Call:
     blocking: bool  # The caller waits straight away.
     site: Site = UNKNOWN_SITE
     reduce_op: str = ""
-    inputs: Parts = ()
     outputs: Parts = ()
-    fault: Exception | None = None  # Why the inputs and outputs could not be worked out.
 
 
 def tensors_of(parts: Parts) -> Sequence[torch.Tensor]:

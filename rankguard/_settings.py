@@ -6,7 +6,7 @@ import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from rankguard._finding import KINDS
@@ -121,7 +121,7 @@ class Settings:
     )
     accelerator_path: bool = _setting(False, _boolean)
 
-    @property
+    @cached_property
     def waits_at_each_call(self) -> bool:
         return self.action != "log" and self.batch == 1
 

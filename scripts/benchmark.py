@@ -31,7 +31,6 @@ from rankguard._intercept.store_socket import StoreSocket
 from rankguard._journal.device_digest import device_digests
 from rankguard._journal.host_digest import host_digests
 from rankguard._journal.plan import Plans
-from rankguard._journal.readings import read_digests
 from rankguard._text import byte_size
 
 GUARDS = {
@@ -169,7 +168,7 @@ def audit_seconds():
 
 @part
 def cpu(rounds):
-    """The CPU time that the guard's threads add to a flat gather of 64 bytes, on the dearer rank."""
+    """The CPU time that the guard adds to a flat gather of 64 bytes, on the dearer rank."""
     calls = 1024
 
     def program(rank):
@@ -209,7 +208,7 @@ def store(rounds):
     show("Message", "Server CPU", "As `budget.py` prices it")
     with store_server() as (port, cpu_seconds):
         sender, receiver = (StoreSocket("127.0.0.1", port, name) for name in "ab")
-        for nbytes, count in ((64, 300 * rounds), (1 << 14, 100 * rounds), (1 << 20, 5 * rounds)):
+        for nbytes, count in ((64, 300 * rounds), (1 << 14, 100 * rounds), (1 << 17, 20 * rounds)):
             started = cpu_seconds()
             for _ in range(count):
                 sender.push([("b", bytes(nbytes))])
@@ -289,9 +288,9 @@ def slots(rounds):
         call = _call.Call(row.op, _call.Route(row.op.pattern), None, mine[0].device, "cpu", True)
 
         def check():
-            call.outputs, call.inputs = row.layout(output, mine, size, ())
-            sent, held = read_digests(call.inputs, False), read_digests(call.outputs, False)
-            assert summarise(plans.plan_for(call), 0, sent, held) is not None
+            call.outputs, inputs = row.layout(output, mine, (), size)
+            sent, held = host_digests(inputs), host_digests(call.outputs)
+            assert summarise(plans.plan_for(call, inputs), 0, sent, held) is not None
 
         return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us"
 
@@ -307,7 +306,7 @@ def digests(rounds):
     show("Digest of 64 MiB", "Time", "Ratio to a copy")
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         data = torch.rand(8, 2 << 20, device=device)
-        parts, target = OPS["_allgather_base_"].layout(data, data[0], 8, ())[0], data.clone()
+        parts, target = OPS["_allgather_base_"].layout(data, data[0], (), 8)[0], data.clone()
         functions = {"copy": lambda data=data, target=target: target.copy_(data)}
         functions["xxh3"] = lambda parts=parts: host_digests(parts)
         functions["torch ops"] = lambda parts=parts: device_digests(parts)

@@ -2,6 +2,7 @@
 
 import itertools
 import resource
+from array import array
 
 import pytest
 import torch
@@ -34,7 +35,11 @@ def on_device(parts):
     return device_digests(parts).tolist()
 
 
-both_digests = pytest.mark.parametrize("digests", [host_digests, on_device])
+def on_host(parts):
+    return array("Q", host_digests(parts)).tolist()
+
+
+both_digests = pytest.mark.parametrize("digests", [on_host, on_device])
 
 
 def verdict_on(sent, held, pattern=ALL_GATHER, rank=0):

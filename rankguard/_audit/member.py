@@ -78,7 +78,9 @@ class Member:
         """Whether the store has nothing more to do for `record`."""
         entry = self._entries.get(record.number)
         awaits_device = record.state is State.MEASURED and record.waiter is None
-        return entry is None or self._is_done(entry) or bool(record.answer and not awaits_device)
+        if entry is None or self._release_if_done(entry):
+            return True
+        return record.answer is not None and not awaits_device
 
     def hurry(self, records: Iterable[Record], now: float) -> None:
         """Report `records` now, and have the collector ask the other members to do the same."""
@@ -119,9 +121,8 @@ class Member:
     def advance(self, now: float, in_round: bool = False) -> bool:
         """Do the duties that can be done. Returns whether one needs another look soon."""
         state, look_again = self.state, False
-        state.launch_awaited = bool(
-            self._duties
-        )  # Before the count is read, lest a launch slip by.
+        # Before the count is read, lest a launch slip by.
+        state.launch_awaited = bool(self._duties)
         launched = state.launched
         self._take_journal(now)
         for number, duty in list(self._duties.items()):
@@ -159,7 +160,8 @@ class Member:
         for entry in list(self._entries.values()):
             if entry.posted_at is not None and entry.posted_at < lost_before:
                 self._deliver(entry, Failure(reasons.TAGS_LOST))
-            self._conclude_if_ready(entry)
+            elif entry.record.answer is not None or entry.posted is _Posted.TAG:
+                self._conclude_if_ready(entry)
         self._duties = {n: duty for n, duty in self._duties.items() if duty.since >= lost_before}
 
     def leave_tags(self, now: float) -> None:
@@ -216,26 +218,29 @@ class Member:
     def _post(self, entry: _Entry, needs_tag: bool) -> bool:
         """Post the summary, or else the tag. Returns False if that has to wait."""
         record, state = entry.record, self.state
-        plan, sent, held = record.plan, peek(record.sent), peek(record.held)
+        plan, sent = record.plan, peek(record.sent)
         if sent is None and record.sent is not None:
             return False
-        if not needs_tag and held is None and self._summary_is_to_come(record):
-            return False
+        pattern, summary = plan.route.pattern, None
+        if not needs_tag:
+            if (held := peek(record.held)) is None and self._summary_is_to_come(record):
+                return False
+            if sent and held and record.state is State.MEASURED:
+                summary = summarise(plan, state.origin, sent, held)
         if not self._can_reach(entry):
             return False
-        pattern, summary = plan.route.pattern, None
-        if not needs_tag and sent and held and record.state is State.MEASURED:
-            summary = summarise(plan, state.origin, sent, held)
         if summary is not None:
             row: Row = record.number, pattern.name, summary, plan.site.signature
             self._send(entry, messages.SUMMARY, row, _SUMMARY_BYTES)
-        elif plan.route.sends(plan.group.rank):
+            entry.posted = _Posted.SUMMARY
+            return True
+        if plan.route.sends(plan.group.rank):
             tag = make_tag(plan, state.origin, sent) if sent else None
             row = record.number, pattern.name, record.state is not State.CLOSED, tag
             # A scatter's root speaks for each receiver, who gets a window of the digests.
             nbytes = min(len(sent or b""), 8 * WINDOW) if pattern.rooted else 3 * len(sent or b"")
             self._send(entry, messages.TAG, row, _TAG_BYTES + nbytes)
-        entry.posted = _Posted.TAG if summary is None else _Posted.SUMMARY
+        entry.posted = _Posted.TAG
         self._release_if_done(entry)
         return True
 
@@ -296,13 +301,11 @@ class Member:
         self._release_if_done(entry)
         return True
 
-    @staticmethod
-    def _is_done(entry: _Entry) -> bool:
+    def _release_if_done(self, entry: _Entry) -> bool:
         record = entry.record
-        is_reported = record.answer is not None or entry.posted is _Posted.TAG
-        return is_reported and record.state is State.CLOSED
-
-    def _release_if_done(self, entry: _Entry) -> None:
-        if self._is_done(entry) and entry.record.number in self._entries:
-            del self._entries[entry.record.number]
-            self._outcomes.release(entry.record)
+        is_done = record.state is State.CLOSED and (
+            record.answer is not None or entry.posted is _Posted.TAG
+        )
+        if is_done and self._entries.pop(record.number, None) is not None:
+            self._outcomes.release(record)
+        return is_done

@@ -28,7 +28,8 @@ SETTLED = 10  # The reply: this rank needs the store no longer.
 Row = tuple[Any, ...]
 Section = tuple[int, str, list[Row]]
 
-_LARGEST = 4 << 20  # A TCPStore drops a client that sends 8 MiB.
+# A TCPStore's work on a message grows with the square of its size, and at 8 MiB it hangs up.
+_LARGEST, _LARGEST_ROW = 128 << 10, 4 << 20
 _WORTH_COMPRESSING = 1024
 
 
@@ -51,10 +52,10 @@ def farewell(job_goes_on: bool) -> bytes:
 def encode_sections(sections: list[Section]) -> Iterator[bytes]:
     """One message, or several if it is too large. A row that no message can hold is dropped."""
     data = encode(sections, compress=sections[0][0] != TAGS)
-    if len(data) <= _LARGEST:
+    is_one_row = len(sections) == len(sections[0][2]) == 1
+    if len(data) <= (_LARGEST_ROW if is_one_row else _LARGEST):
         yield data
-        return
-    for kind, key, rows in sections:
-        if len(rows) > 1 or len(sections) > 1:
+    elif not is_one_row:
+        for kind, key, rows in sections:
             for half in filter(None, (rows[: len(rows) // 2], rows[len(rows) // 2 :])):
                 yield from encode_sections([(kind, key, half)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from array import array
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -64,7 +65,7 @@ class Injector:
         if spared not in (None, selection.EXCLUDED):
             return spared
         # Also for an excluded site: the search learns from this which sites are worth a run.
-        digests = host_digests(call.outputs)
+        digests = array("Q", host_digests(call.outputs))
         if len(set(digests)) == 1:
             return selection.EQUAL_PAYLOADS
         if spared:

@@ -37,15 +37,13 @@ def check_drill(plan: Plan, held: bytes, order: Sequence[int]) -> Problem | None
 
 
 def own_slot_is_right(plan: Plan, sent: bytes, held: bytes) -> bool:
-    if plan.own_slot is None:
-        return True
-    slot, chunk = plan.own_slot
-    return held[8 * slot : 8 * slot + 8] == sent[8 * chunk : 8 * chunk + 8]
+    slot, chunk = plan.own_digests
+    return held[slot] == sent[chunk]
 
 
 def check_own_slot(plan: Plan, sent: bytes, held: bytes) -> Problem | None:
     """The part of the check that needs no tag: whether this rank's data is in this rank's slot."""
-    if plan.own_slot is None or own_slot_is_right(plan, sent, held):
+    if own_slot_is_right(plan, sent, held) or plan.own_slot is None:
         return None
     if plan.aliased:
         return aliased_output(plan, lost_data=True)

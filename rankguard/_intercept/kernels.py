@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,17 +19,19 @@ from rankguard._intercept.ops import OPS, WRITING_OPS, Row
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import no_torch_modes, untraced
 from rankguard._intercept.sites import caller_argument, find_site
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._signals import is_interruption
+from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
+from rankguard._site import UNKNOWN_SITE
 
 Kernel = Callable[..., Any]
 Device = tuple[torch.device, str]  # With its type.
-# From a call's arguments, whether its tensors are fake, its device, and whether the caller blocks.
-Describe = Callable[[Any, bool, Device, bool], Call | None]
+# Takes a call's arguments, its launch, whether its tensors are fake, its device, and whether the
+# caller blocks. The call is launched afterwards, if it has not been.
+Receive = Callable[[Any, Launch, bool, Device, bool], None]
 
 _C: Any = torch._C
 _BENEATH_US = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META = _C.DispatchKey.Meta
+_OUR_FRAMES = 3  # From a `Receive` up to torch's own.
 _CPU = torch.device("cpu"), "cpu"
 _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
@@ -102,9 +105,7 @@ def _device_of(nested: Any) -> tuple[torch.device, str]:
         return next(((device, device.type) for device in devices), _CPU)
 
 
-def _call_kernel(
-    op: Any, describe: Describe, receive: Callable[[Call, Launch], None], missed: Callable[[], None]
-) -> Kernel:
+def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kernel:
     # Unlike `get_kernel(...).call_boxed`, this releases the GIL. Gloo deadlocks otherwise.
     redispatch = op._handle.redispatch_boxed
     async_at = _position(op, "async_op", "asyncOp")
@@ -113,14 +114,14 @@ def _call_kernel(
         beneath_us, is_fake, is_cpu = _read_keys(keyset)
         launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
         try:
-            call = None
+            if async_at is None:
+                blocking = caller_argument("async_op") is False
+            else:  # Trailing arguments that have their default are left out.
+                blocking = len(args) > async_at and not args[async_at]
             if not unguarded.get():
-                if async_at is None:
-                    blocking = caller_argument("async_op") is False
-                else:  # Trailing arguments that have their default are left out.
-                    blocking = len(args) > async_at and not args[async_at]
-                call = describe(args, is_fake, _CPU if is_cpu else _device_of(args[:2]), blocking)
-            launch() if call is None else receive(call, launch)
+                receive(args, launch, is_fake, _CPU if is_cpu else _device_of(args[:2]), blocking)
+            if not launch.results:
+                launch()
             return launch.results[0]
         except Exception as error:
             is_late = not launch.results
@@ -139,35 +140,30 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
     if _position(op, "process_group") != 2 or pattern.rooted != (root_at is not None):
         raise AttributeError(f"{op._schema} does not have the arguments that we know")
 
-    def describe(args: Any, is_fake: bool, device: Device, blocking: bool) -> Call | None:
-        group = ProcessGroup.unbox(args[2])
-        if is_fake:
-            listener.passed_through(row.op.name, group, find_site(), reasons.FAKE)
-            return None
-        route = Route(pattern, args[root_at]) if root_at else plain_route
-        call = Call(row.op, route, group, *device, blocking)
+    def receive(args: Any, launch: Launch, is_fake: bool, device: Device, blocking: bool) -> None:
+        group, site = ProcessGroup.unbox(args[2]), UNKNOWN_SITE
         try:
-            call.site = find_site()
-            if reduce_op_at:
-                call.reduce_op = _name_of(args[reduce_op_at])
-            with no_torch_modes():
-                call.outputs, call.inputs = row.layout(args[0], args[1], group.size(), args[3:])
-        except Exception as error:  # Usually arguments that torch is about to reject.
-            if is_interruption(error):
-                raise
-            call.fault = error
-        return call
+            site = find_site(_OUR_FRAMES)
+        except Exception as error:
+            log_internal_error(error)
+        if is_fake:
+            listener.passed_through(row.op.name, group, site, reasons.FAKE)
+            return
+        route = Route(pattern, args[root_at]) if root_at else plain_route
+        reduce_op = _name_of(args[reduce_op_at]) if reduce_op_at else ""
+        call = Call(row.op, route, group, *device, blocking, site, reduce_op)
+        listener.collective(call, partial(row.layout, args[0], args[1], args[3:]), launch)
 
-    return _call_kernel(op, describe, listener.collective, listener.missed_call)
+    return _call_kernel(op, receive, listener.missed_call)
 
 
 def _barrier_kernel(op: Any, listener: CallListener) -> Kernel:
-    def describe(args: Any, is_fake: bool, device: Device, blocking: bool) -> Call | None:
-        if is_fake:
-            return None
-        return Call(BARRIER, Route(ALL_GATHER), ProcessGroup.unbox(args[1]), *device, blocking)
+    def receive(args: Any, launch: Launch, is_fake: bool, device: Device, blocking: bool) -> None:
+        if not is_fake:
+            group = ProcessGroup.unbox(args[1])
+            listener.barrier(Call(BARRIER, Route(ALL_GATHER), group, *device, blocking), launch)
 
-    return _call_kernel(op, describe, listener.barrier, lambda: None)
+    return _call_kernel(op, receive, lambda: None)
 
 
 def _writing_kernel(op: Any, listener: CallListener) -> Kernel:

@@ -12,15 +12,14 @@ from rankguard._signals import is_interruption
 class Launch:
     """Starts the program's call, untouched, and remembers how that went."""
 
-    __slots__ = ("_args", "_kwargs", "_start", "_work_of", "failed", "results", "was_rejected")
+    results: tuple[Any, ...] = ()  # What the call returned, once it has.
+    failed = False
+    was_rejected = False  # Torch itself raised, so the peers have seen nothing.
 
     def __init__(
         self, start: Callable[..., Any], args: Any, kwargs: Any, work_of: Callable[[Any], Any]
     ) -> None:
         self._start, self._args, self._kwargs, self._work_of = start, args, kwargs, work_of
-        self.results: tuple[Any, ...] = ()  # What the call returned, once it has.
-        self.failed = False
-        self.was_rejected = False  # Torch itself raised, so the peers have seen nothing.
 
     def __call__(self) -> Any:
         """Returns the call's Work, if it has one."""

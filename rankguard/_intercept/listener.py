@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from rankguard._call import Call
+from rankguard._call import Call, LayOut
 from rankguard._intercept.launch import Launch
 from rankguard._site import Site
 
@@ -17,7 +17,7 @@ class CallListener(Protocol):
     def watching(self) -> bool:
         """Whether a wait or a write could matter now. If not, they are skipped, for speed."""
 
-    def collective(self, call: Call, launch: Launch) -> None: ...
+    def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None: ...
 
     def barrier(self, call: Call, launch: Launch) -> None: ...
 
@@ -35,7 +35,8 @@ class CallListener(Protocol):
     def missed_call(self) -> None:
         """A call may have been launched without the listener's knowledge."""
 
-    def completed(self, work: Any, waited: bool) -> None: ...
+    def completed(self, work: Any, waited: bool) -> None:
+        """The program has seen `work` complete. No bug of ours is raised from here."""
 
     def lost(self, work: Any, reason: str) -> None: ...
 

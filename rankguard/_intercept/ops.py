@@ -26,8 +26,8 @@ from rankguard._call import (
 )
 from rankguard._intercept.backends import gather_flat, reduce_scatter_flat
 
-# From outputs, inputs, group size and the further arguments: the parts of outputs and inputs.
-Layout = Callable[[Any, Any, int, Sequence[Any]], tuple[Parts, Parts]]
+# From outputs, inputs, further arguments and group size: the parts of outputs and inputs.
+Layout = Callable[[Any, Any, Sequence[Any], int], tuple[Parts, Parts]]
 # Makes the call for the doctor, from an output and an input with a row for each chunk, and a group.
 Probe = Callable[[Tensor, Tensor, Any], object]
 
@@ -41,15 +41,14 @@ class Row(NamedTuple):
 
 
 def _listed(tensors: Sequence[Tensor]) -> Chunks:
-    return Chunks(tensors, [tensor.shape for tensor in tensors])
+    return Chunks(tensors, tuple([tensor.shape for tensor in tensors]))
 
 
 def _single(tensor: Tensor) -> Chunks:
-    return Chunks((tensor,), (tensor.shape,), even=True)
+    return Chunks((tensor,), (tensor.shape,), tensor.is_contiguous(), True)
 
 
-def _packed(tensor: Tensor, shapes: Sequence[Shape], even: bool) -> Chunks:
-    total = math.prod(shapes[0]) * len(shapes) if even else sum(map(math.prod, shapes))
+def _packed(tensor: Tensor, shapes: tuple[Shape, ...], total: int, even: bool) -> Chunks:
     if total != tensor.numel():
         raise ValueError(f"{len(shapes)} chunks do not fill a tensor of shape {tensor.shape}")
     if tensor.is_contiguous():
@@ -58,59 +57,56 @@ def _packed(tensor: Tensor, shapes: Sequence[Shape], even: bool) -> Chunks:
     return Chunks(tensor.detach().split(rows), shapes, False, even)
 
 
-def _like(tensor: Tensor, piece: Tensor, size: int) -> Chunks:
-    """A flat tensor of `size` chunks, each of which the program reads like `piece`."""
-    return _packed(tensor, [piece.shape] * size, even=True)
-
-
 def _split(tensor: Tensor, rows: Sequence[int], size: int) -> Chunks:
     """A flat tensor cut along its first dimension."""
-    shapes = [(count, *tensor.shape[1:]) for count in rows or [len(tensor) // size] * size]
-    return _packed(tensor, shapes, even=not rows)
+    shapes = tuple([(count, *tensor.shape[1:]) for count in rows or [len(tensor) // size] * size])
+    return _packed(tensor, shapes, sum(map(math.prod, shapes)), even=not rows)
 
 
 def _lists(nested: Sequence[Sequence[Tensor]]) -> Parts:
     return [_listed(tensors) for tensors in nested if tensors]
 
 
-def _gather_lists(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+def _gather_lists(outputs: Any, inputs: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
     return _lists(outputs), [_single(tensor) for tensor in inputs]
 
 
-def _gather_by_rank(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
-    return _gather_lists(list(zip(*outputs, strict=True)), inputs, size, rest)
+def _gather_by_rank(outputs: Any, inputs: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
+    return _gather_lists(list(zip(*outputs, strict=True)), inputs, rest, size)
 
 
-def _gather_flat(output: Tensor, piece: Tensor, size: int, rest: Any) -> tuple[Parts, Parts]:
-    return (_like(output, piece, size),), (_single(piece),)
+def _gather_flat(output: Tensor, piece: Tensor, rest: Any, size: int) -> tuple[Parts, Parts]:
+    """The program reads each chunk of `output` like `piece`."""
+    slots = _packed(output, (piece.shape,) * size, piece.numel() * size, True)
+    return (slots,), (_single(piece),)
 
 
-def _gather_flats(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
-    pairs = zip(outputs, inputs, strict=True)
-    return [_like(whole, piece, size) for whole, piece in pairs], list(map(_single, inputs))
+def _gather_flats(outputs: Any, inputs: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
+    calls = [_gather_flat(*pair, rest, size) for pair in zip(outputs, inputs, strict=True)]
+    return [slots for (slots,), _ in calls], [piece for _, (piece,) in calls]
 
 
-def _all_to_all_lists(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+def _all_to_all_lists(outputs: Any, inputs: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
     return (_listed(outputs),), (_listed(inputs),)
 
 
-def _all_to_all_flat(output: Tensor, source: Tensor, size: int, rest: Any) -> tuple[Parts, Parts]:
+def _all_to_all_flat(output: Tensor, source: Tensor, rest: Any, size: int) -> tuple[Parts, Parts]:
     return (_split(output, rest[0], size),), (_split(source, rest[1], size),)
 
 
 def _reversed(gather: Layout) -> Layout:
     """A scatter's arguments are a gather's with inputs and outputs exchanged."""
 
-    def layout(outputs: Any, inputs: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
-        many, one = gather(inputs, outputs, size, rest)
+    def layout(outputs: Any, inputs: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
+        many, one = gather(inputs, outputs, rest, size)
         return one, many
 
     return layout
 
 
-def _gather_flat_to_root(output: Any, piece: Any, size: int, rest: Any) -> tuple[Parts, Parts]:
+def _gather_flat_to_root(output: Any, piece: Any, rest: Any, size: int) -> tuple[Parts, Parts]:
     is_root = output.numel() == piece.numel() * size
-    return _gather_flat(output, piece, size, rest) if is_root else ((), (_single(piece),))
+    return _gather_flat(output, piece, rest, size) if is_root else ((), (_single(piece),))
 
 
 def _first_rank(group: Any) -> int:

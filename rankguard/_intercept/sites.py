@@ -59,18 +59,19 @@ _CACHE_SIZE = 4096
 _cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
 
 
-def find_site() -> Site:
-    key = []
-    frame: FrameType | None = sys._getframe(1)
+def find_site(skipped: int = 0) -> Site:
+    """The caller's site. To skip frames of our own saves time, and changes nothing."""
+    key: list[int] = []
+    frame: FrameType | None = sys._getframe(skipped).f_back
+    innermost = frame
     while frame is not None:
-        key.append(id(frame.f_code))
-        key.append(frame.f_lasti)
+        key += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
-        frames = frames_from(sys._getframe(1))
+        frames = frames_from(innermost)
         cached = _cache[tuple(key)] = _read_site(frames), [frame.f_code for frame in frames]
     return cached[0]
 

@@ -22,7 +22,7 @@ _INTEGER = struct.Struct("=q")
 _ONE_KEY = _INTEGER.pack(1)
 _PRESENT = b"\0"
 
-_CONNECT_SECONDS = 60.0
+_CONNECT_SECONDS, _CLOSE_SECONDS = 60.0, 0.2
 _SEND_BYTES = 1 << 20
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -73,8 +73,9 @@ class StoreSocket:
 
     def __init__(self, host: str, port: int, inbox: str) -> None:
         self._pop = _POP + _key(inbox)
-        wait = _WAIT + _ONE_KEY + _bell(inbox)
-        self._pop_and_wait = _DELETE + _bell(inbox) + self._pop + wait
+        self._bell = _bell(inbox)
+        wait = _WAIT + _ONE_KEY + self._bell
+        self._pop_and_wait = _DELETE + self._bell + self._pop + wait
         self._pushes: dict[str, tuple[bytes, bytes]] = {}
         with contextlib.ExitStack() as opened:
             self._requests = _Stream(host, port)
@@ -154,4 +155,9 @@ class StoreSocket:
                 stream.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        # The server complains on stderr if it has to answer a wait whose client is leaving.
+        with contextlib.suppress(OSError):
+            self._inbox.socket.settimeout(_CLOSE_SECONDS)
+            self._inbox.send(_SET + self._bell + _sized(b"!"))
+            self._inbox.read(1)
         self._opened.close()

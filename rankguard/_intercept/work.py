@@ -11,7 +11,7 @@ from rankguard import _reasons as reasons
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
-from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors, reason_for
+from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._signals import is_interruption
 
 # Torch's own methods, for our own use.
@@ -26,13 +26,6 @@ _SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "bloc
 def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     inner_wait: Any = Work.wait
     inner_is_completed: Any = Work.is_completed
-
-    def completed(work: Any, waited: bool) -> None:
-        try:
-            listener.completed(work, waited)
-        except BaseException as error:
-            listener.lost(work, reason_for(error))
-            log_internal_error(error)
 
     def escaped(work: Any) -> None:
         with log_internal_errors:
@@ -54,7 +47,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
                     listener.lost(self, reasons.FAILED)
             raise
         else:
-            completed(self, True)
+            listener.completed(self, True)
             return result
         finally:
             set_eval_frame(tracer)
@@ -74,7 +67,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         method.__code__ = method.__code__.replace(co_name=inner.__name__)
         return hide_from_dynamo(method)
 
-    seen_complete, seen_escape = untraced(completed), untraced(escaped)
+    seen_complete, seen_escape = untraced(listener.completed), untraced(escaped)
     patches.replace(Work, "wait", hide_from_dynamo(wait))
     patches.replace(Work, "is_completed", hide_from_dynamo(is_completed))
     for name in _SIDE_DOORS:

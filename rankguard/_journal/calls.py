@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call
+from rankguard._call import Call, LayOut
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.launch import Launch
@@ -20,7 +20,7 @@ from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.launch import launch_call, reason_nothing_runs
 from rankguard._journal.readings import current_stream
-from rankguard._reporting.internal_errors import reason_for
+from rankguard._reporting.internal_errors import log_internal_error, reason_for
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE, Site
@@ -37,8 +37,8 @@ class CallGuard:
     def watching(self) -> bool:
         return bool(self.in_flight.by_work) or self.job.uses_devices
 
-    def collective(self, call: Call, launch: Launch) -> None:
-        entry = launch_call(call, launch, self.job, self.in_flight)
+    def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None:
+        entry = launch_call(call, lay_out, launch, self.job, self.in_flight)
         if entry is not None:
             self._track(entry)
             if call.site.waits_in_cpp:
@@ -80,12 +80,18 @@ class CallGuard:
         reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
 
     def completed(self, work: Any, waited: bool) -> None:
-        entry = self.in_flight.by_work.get(id(work))
-        if entry is None:
-            return
-        earlier = self._implied_by(entry)
-        if self.in_flight.take(work) is not None:  # Otherwise another thread has it.
-            self._complete(entry, earlier, waited)
+        calls, entry = self.in_flight.by_work, None
+        earlier: Sequence[InFlight] = ()
+        try:
+            if len(calls) > 1 and (entry := calls.get(id(work))) is not None:
+                earlier = self._implied_by(entry)
+            if (entry := calls.pop(id(work), None)) is not None:  # Otherwise another thread has it.
+                self._complete(entry, earlier, waited)
+        except BaseException as error:
+            self.lost(work, reason_for(error))
+            if entry is not None:
+                entry.drop_outputs(reason_for(error))
+            log_internal_error(error)
 
     def lost(self, work: Any, reason: str) -> None:
         entry = self.in_flight.by_work.get(id(work))
@@ -114,21 +120,19 @@ class CallGuard:
 
     def _track(self, entry: InFlight) -> None:
         if entry.work is not None:
-            self.in_flight.add(entry)
+            self.in_flight.by_work[id(entry.work)] = entry
         else:  # NCCL has queued it on the current stream, so whatever we queue comes after it.
             self._complete(entry, self.in_flight.before(entry), waited=True)
 
     def _implied_by(self, entry: InFlight) -> Sequence[InFlight]:
         """The calls whose end that of `entry` may show."""
-        if len(self.in_flight.by_work) > 1 and (entry.stream is not None or entry.is_barrier):
-            return self.in_flight.before(entry)
-        return ()
+        return self.in_flight.before(entry) if entry.stream is not None or entry.is_barrier else ()
 
     def _complete(self, entry: InFlight, earlier: Sequence[InFlight], waited: bool) -> None:
-        may_raise = False
+        may_raise, call = False, entry.call
         try:
             with no_torch_modes():
-                if capturing_graph(_device_type_of(entry)):
+                if capturing_graph(call.device_type if call else entry.written[0].device.type):
                     entry.drop_outputs(reasons.GRAPH_CAPTURE)
                 elif waited or _succeeds(entry):
                     for other in earlier:
@@ -140,7 +144,7 @@ class CallGuard:
             for unread in (entry, *earlier):  # The program may change these outputs from now on.
                 unread.drop_outputs(reason_for(error))
             raise
-        if may_raise:
+        if may_raise and entry.state.error is not None:
             entry.state.raise_if_due()
 
     def _complete_if_implied(self, earlier: InFlight, entry: InFlight) -> bool:
@@ -150,10 +154,6 @@ class CallGuard:
             elif _succeeds(earlier):
                 return on_complete(earlier, self.job)
         return False
-
-
-def _device_type_of(entry: InFlight) -> str:
-    return entry.call.device_type if entry.call else entry.written[0].device.type
 
 
 def _is_implied(earlier: InFlight, entry: InFlight) -> bool:

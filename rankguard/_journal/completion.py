@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from queue import SimpleQueue
+from typing import Any
 
 from rankguard import _reasons as reasons
 from rankguard._audit.respond import conclude, report_early
 from rankguard._audit.thread import Audit
-from rankguard._call import Call, MemoryGone, require_memory
+from rankguard._call import BARRIER, Call, MemoryGone, require_memory
 from rankguard._checks.slots import check_own_slot
 from rankguard._finding import Problem
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.readings import read_digests, read_samples
-from rankguard._journal.record import Record, State, peek
+from rankguard._journal.record import Record, State
 from rankguard._reporting.internal_errors import log_internal_error, reason_for
 from rankguard._reporting.reporter import reporter
 
@@ -36,10 +37,14 @@ def on_complete(entry: InFlight, job: Job) -> bool:
             require_memory(call.outputs)
         if job.audit is not None:
             if record is not None and record.state is State.IN_FLIGHT:
-                _measure(record, call, state)
+                own = _measure(record, call, state)
                 entry.record = None  # From here on it is closed by its answer, or for lack of one.
-                may_raise |= _hand_over(record, call, state, job.audit)
-            if not may_raise or entry.is_barrier:
+                if own is None and record.waiter is None:
+                    record.state = State.MEASURED
+                else:
+                    _await_verdict(record, own, call, state, job.audit)
+                    may_raise |= own is not None
+            if not may_raise or call.op is BARRIER:
                 may_raise |= _end_batch(entry, record, job.audit)
         if entry.fuzz_tally is not None and job.injector is not None:
             outcome = job.injector.fuzz(call, entry.spared)
@@ -56,29 +61,31 @@ def on_complete(entry: InFlight, job: Job) -> bool:
     return may_raise
 
 
-def _measure(record: Record, call: Call, state: GroupState) -> None:
+def _measure(record: Record, call: Call, state: GroupState) -> Problem | None:
+    """Read the output. Returns what the rank's own slot shows, if that can be known now."""
+    sent: Any = record.sent
+    held: Any
     if call.route.pattern.reduces:
-        record.held = read_samples(call.outputs, range(1), state.on_device)
+        held = record.held = read_samples(call.outputs, range(1), state.on_device)
     else:
-        record.held = read_digests(call.outputs, state.on_device)
-    if state.on_device and reporter.settings.action != "log":
-        for reading in (record.sent, record.held):
-            if not isinstance(reading, bytes | None):
-                reading.wait()
+        held = record.held = read_digests(call.outputs, state.on_device)
+    if state.on_device:
+        if reporter.settings.action == "log":
+            return None
+        sent, held = sent and sent.wait(), held.wait()
+    return check_own_slot(record.plan, sent, held) if sent and held else None
 
 
-def _hand_over(record: Record, call: Call, state: GroupState, audit: Audit) -> bool:
-    """Leave the record to the audit, unless its verdict is due before the program goes on.
-
-    Returns whether the rank's own slot is wrong.
-    """
+def _await_verdict(
+    record: Record, own: Problem | None, call: Call, state: GroupState, audit: Audit
+) -> None:
+    """For a call that is judged before the program goes on, or whose own slot is wrong."""
     logs = reporter.settings.action == "log"
-    own = None if logs and state.on_device else _own_problem(record)
-    if own is not None and (not logs or state.is_new_fault(record.plan.site)):
-        record.waiter = record.waiter or SimpleQueue()
+    if record.waiter is None and (not logs or state.is_new_fault(record.plan.site)):
+        record.waiter = SimpleQueue()
     record.state = State.MEASURED
     if record.waiter is None:
-        return own is not None
+        return
     try:
         seconds = _WHOLE_ORDER_SECONDS if logs else audit.longest_wait
         if record.plan.receives_bytes and audit.await_answer(record, state, seconds):
@@ -89,12 +96,6 @@ def _hand_over(record: Record, call: Call, state: GroupState, audit: Audit) -> b
         record.waiter = None
     if own is not None and not logs:
         audit.settle({state: record.number})
-    return own is not None
-
-
-def _own_problem(record: Record) -> Problem | None:
-    sent, held = peek(record.sent), peek(record.held)
-    return check_own_slot(record.plan, sent, held) if sent and held else None
 
 
 def _needs_no_tag(problem: Problem, record: Record) -> bool:

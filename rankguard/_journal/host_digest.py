@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import math
+from array import array
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import torch
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_digest
 
-from rankguard._call import Chunks, MemoryGone, Parts
+from rankguard._call import MemoryGone, Parts
 
 _BLOCK_BYTES = 1 << 20
-_PART_MULTIPLIER = 0x9E3779B97F4A7C15
 # Slicing one view of the address space is far quicker than making a view for each tensor. It starts
 # at address 1, because a view may not be null.
 _ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
@@ -31,43 +31,33 @@ def as_bytes(tensor: torch.Tensor) -> bytes:
     return memory_of(tensor).tobytes()
 
 
-def host_digests(parts: Parts) -> list[int]:
-    """One digest for each peer, over its chunk in every part."""
-    digests = _digests(parts[0])
-    for chunks in parts[1:]:
-        pairs = zip(digests, _digests(chunks), strict=True)
-        digests = [(old * _PART_MULTIPLIER + new) % (1 << 64) for old, new in pairs]
-    return digests
+def host_digests(parts: Parts) -> bytes:
+    """Eight bytes for each peer, over its chunk in every part."""
+    if len(parts) > 1:
+        columns = zip(*(array("Q", host_digests([chunks])) for chunks in parts), strict=True)
+        return b"".join([xxh3_64_digest(array("Q", column)) for column in columns])
+    (chunks,) = parts
+    if not chunks.packed or not (whole := chunks.tensors[0]).is_cpu or whole.dtype is torch.bool:
+        return b"".join(map(_digest, chunks.views()))
+    memory, count = memory_of(whole), len(chunks.shapes)
+    if count == 1:
+        return xxh3_64_digest(memory)
+    if chunks.even and (step := len(memory) // count):
+        return b"".join([xxh3_64_digest(memory[i : i + step]) for i in range(0, len(memory), step)])
+    ends = accumulate((math.prod(shape) * whole.itemsize for shape in chunks.shapes), initial=0)
+    return b"".join([xxh3_64_digest(memory[start:end]) for start, end in pairwise(ends)])
 
 
-def _digests(chunks: Chunks) -> list[int]:
-    if not chunks.packed:
-        return list(map(_digest, chunks.tensors))
-    if not _is_plain(whole := chunks.tensors[0]):
-        return list(map(_digest, chunks.views()))
-    memory = memory_of(whole)
-    if chunks.even and memory:
-        step = len(memory) // len(chunks.shapes)
-        return [xxh3_64_intdigest(memory[at : at + step]) for at in range(0, len(memory), step)]
-    item = whole.element_size()
-    ends = itertools.accumulate((math.prod(shape) * item for shape in chunks.shapes), initial=0)
-    return [xxh3_64_intdigest(memory[start:end]) for start, end in itertools.pairwise(ends)]
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is not torch.bool
-
-
-def _digest(tensor: torch.Tensor) -> int:
-    if _is_plain(tensor):
-        return xxh3_64_intdigest(memory_of(tensor))
+def _digest(tensor: torch.Tensor) -> bytes:
+    if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is not torch.bool:
+        return xxh3_64_digest(memory_of(tensor))
     state = xxh3_64()
     for block in _blocks(tensor.detach()):
         # A copy may turn any true byte into 1, as in a gather of an uninitialised mask.
         values = block.view(torch.uint8) != 0 if block.dtype is torch.bool else block
         plain = values.cpu().contiguous()
         state.update(memory_of(plain))
-    return state.intdigest()
+    return state.digest()
 
 
 def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, Call, Span, span_of
+from rankguard._call import BARRIER, Call, Span, span_of, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
 from rankguard._journal.group import GroupState
@@ -30,8 +30,8 @@ class InFlight:
     """A call's tensors and Work, which its record must not hold."""
 
     state: GroupState
-    call: Call | None = None  # None for a collective that we only know to write memory.
-    written: Sequence[torch.Tensor] = ()
+    call: Call | None = None
+    tensors: Sequence[torch.Tensor] = ()  # In place of a call, of which we only know the outputs.
     work: Any = None
     record: Record | None = None
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
@@ -39,6 +39,10 @@ class InFlight:
     stream: Any = None
     thread: int = field(default_factory=threading.get_ident)
     extent: Span | None = None
+
+    @property
+    def written(self) -> Sequence[torch.Tensor]:
+        return self.tensors if self.call is None else tensors_of(self.call.outputs)
 
     def measure_extent(self) -> Span:
         self.extent = _extent_of(self.written)
@@ -81,9 +85,6 @@ class CallsInFlight:
         # Holding a Work keeps its Python object, so the caller's `wait()` comes on that same one.
         self.by_work: dict[int, InFlight] = {}
         self._left_by_sweep = 0
-
-    def add(self, entry: InFlight) -> None:
-        self.by_work[id(entry.work)] = entry
 
     def all(self) -> list[InFlight]:
         return list(self.by_work.values())

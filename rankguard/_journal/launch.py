@@ -5,7 +5,7 @@ from __future__ import annotations
 from queue import SimpleQueue
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call, tensors_of
+from rankguard._call import Call, LayOut, Parts, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.launch import Launch
@@ -21,34 +21,42 @@ from rankguard._journal.samples import sampled_receivers
 from rankguard._reporting.internal_errors import log_internal_error, reason_for
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
+from rankguard._site import UNKNOWN_SITE
 
 # A few calls whose handles were dropped may be meant to be completed by a barrier.
 _KEPT_FOR_A_BARRIER = 16
 
 
-def launch_call(call: Call, launch: Launch, job: Job, in_flight: CallsInFlight) -> InFlight | None:
+def launch_call(
+    call: Call, lay_out: LayOut, launch: Launch, job: Job, in_flight: CallsInFlight
+) -> InFlight | None:
     """Launch and count `call`. Returns what to watch, if anything is to be done at completion."""
-    state = job.state_of(call.process_group, call.device_type)
-    entry = InFlight(state, call)
+    state, audit = job.state_of(call.process_group, call.device_type), job.audit
+    entry, fault = InFlight(state, call), None
     with state.lock:
-        deferred = reason_nothing_runs(call, state)
-        doubt = deferred or _prepare(entry, call, job, in_flight)
-        record = entry.record
+        doubt = deferred = reason_nothing_runs(call, state)
         try:
-            entry.work = state.launch(launch, record, doubt)
+            try:
+                doubt = deferred or _prepare(entry, call, lay_out, job, in_flight)
+            except Exception as error:  # Usually arguments that torch is about to reject.
+                if is_interruption(error):
+                    raise
+                fault, doubt = error, reasons.INTERNAL_ERROR
+            entry.work = state.launch(launch, entry.record, doubt)
         except BaseException as error:
             doubt = reasons.FAILED if launch.was_rejected else reason_for(error)
+            if entry.record is None:
+                reporter.count_unverified(state.group.name, call.site, call.op.name, doubt)
             entry.drop_outputs(doubt)
             raise
-        finally:
-            if record is None:
-                reporter.count_unverified(state.group.name, call.site, call.op.name, doubt or "")
-            elif state.launched == record.number and job.audit is not None:
-                job.audit.admit(record)
-    if job.audit is not None and (state.launch_awaited or (record and record.waiter)):
-        job.audit.notice(state)
-    if call.fault is not None:  # It is ours to report only now that torch has accepted the call.
-        log_internal_error(call.fault)
+        if (record := entry.record) is None:
+            reporter.count_unverified(state.group.name, call.site, call.op.name, doubt or "")
+        elif audit is not None:
+            audit.admit(record)
+    if audit is not None and (state.launch_awaited or (record and record.waiter)):
+        audit.notice(state)
+    if fault is not None:  # It is ours to report only now that torch has accepted the call.
+        log_internal_error(fault)
         entry.drop_outputs(reasons.INTERNAL_ERROR)
     elif doubt == reasons.INACTIVE:
         job.warn_inactive(state, call.op.name, call.site)
@@ -62,36 +70,31 @@ def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
     return reasons.GRAPH_CAPTURE if capturing_graph(call.device_type) else None
 
 
-def _prepare(entry: InFlight, call: Call, job: Job, in_flight: CallsInFlight) -> str | None:
+def _prepare(
+    entry: InFlight, call: Call, lay_out: LayOut, job: Job, in_flight: CallsInFlight
+) -> str | None:
     """Fill in `entry`. Returns why this rank cannot judge the call, if it cannot."""
     state, family = entry.state, call.route.pattern.family
     doubt = state.refusal if family in reporter.settings.ops else reasons.FAMILY_OFF
-    if call.fault is not None:
+    if call.site is UNKNOWN_SITE:
         return doubt or reasons.INTERNAL_ERROR
-    try:
-        with no_torch_modes():
-            if not call.blocking:
-                call.outputs = [chunks.detached() for chunks in call.outputs]
-            entry.written = tensors_of(call.outputs)
-            if state.on_device:
-                entry.stream = current_stream(call.device)
-            clash = _settle_overlaps(entry, call, in_flight) if in_flight.by_work else None
-            doubt = doubt or _open_record(entry, call, job, clash)
-            if job.injector is not None and family == "gather" and call.outputs:
-                _plan_chaos(entry, call, job)
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        call.fault, doubt = error, reasons.INTERNAL_ERROR
-    call.inputs = ()
+    with no_torch_modes():
+        outputs, inputs = lay_out(state.group.size)
+        call.outputs = outputs if call.blocking else [chunks.detached() for chunks in outputs]
+        if state.on_device:
+            entry.stream = current_stream(call.device)
+        clash = _settle_overlaps(entry, inputs, in_flight) if in_flight.by_work else None
+        doubt = doubt or _open_record(entry, call, inputs, job, clash)
+        if job.injector is not None and family == "gather" and outputs:
+            _plan_chaos(entry, call, job)
     return doubt
 
 
-def _settle_overlaps(entry: InFlight, call: Call, in_flight: CallsInFlight) -> str | None:
+def _settle_overlaps(entry: InFlight, inputs: Parts, in_flight: CallsInFlight) -> str | None:
     """Deal with earlier calls that write this one's memory. Returns how they spoil its check."""
     if entry.state.on_device or len(in_flight.by_work) > _KEPT_FOR_A_BARRIER:
         in_flight.sweep_if_cheap()  # A GPU's memory is too dear to hold.
-    writers = in_flight.writing(tensors_of(call.inputs))
+    writers = in_flight.writing(tensors_of(inputs))
     clash = None if all(raw_is_completed(w.work) for w in writers) else reasons.INPUT_IN_FLIGHT
     for earlier in in_flight.writing(entry.written):
         earlier.drop_outputs(reasons.OUTPUT_GONE)
@@ -101,28 +104,30 @@ def _settle_overlaps(entry: InFlight, call: Call, in_flight: CallsInFlight) -> s
     return clash
 
 
-def _open_record(entry: InFlight, call: Call, job: Job, doubt: str | None) -> str | None:
+def _open_record(
+    entry: InFlight, call: Call, inputs: Parts, job: Job, doubt: str | None
+) -> str | None:
     """The input is read before the launch, because the output may overwrite it."""
     state = entry.state
-    number, group = state.launched + 1, state.group
     if job.audit is None or not job.audit.has_room:
         return reasons.OVER_BUDGET
+    plan = state.plans.plan_for(call, inputs)
+    record = Record(plan, state.launched + 1)
+    is_readable = plan.input_is_whole and doubt != reasons.INPUT_IN_FLIGHT
     if call.route.pattern.reduces:
-        receivers = sampled_receivers(number, group.size, job.world_size)
+        receivers = sampled_receivers(record.number, state.group.size, job.world_size)
         if not receivers:
             return reasons.NOT_SAMPLED
-    record = Record(state.plans.plan_for(call), number)
-    is_readable = doubt != reasons.INPUT_IN_FLIGHT and record.plan.input_is_whole
-    if is_readable and call.route.pattern.reduces:
-        record.sent = read_samples(call.inputs, receivers, state.on_device)
-        doubt = doubt or (None if group.rank in receivers else reasons.NOT_SAMPLED)
+        if is_readable:
+            record.sent = read_samples(inputs, receivers, state.on_device)
+        doubt = doubt or (None if state.group.rank in receivers else reasons.NOT_SAMPLED)
     elif is_readable:
-        record.sent = read_digests(call.inputs, state.on_device)
+        record.sent = read_digests(inputs, state.on_device)
     if reporter.settings.waits_at_each_call:
         record.waiter = SimpleQueue()
-    record.plan.tally.seen += 1
     entry.record = record
-    return doubt or (None if record.plan.senders else reasons.NOT_ROOT)
+    plan.tally.seen += 1
+    return doubt or (None if plan.senders else reasons.NOT_ROOT)
 
 
 def _plan_chaos(entry: InFlight, call: Call, job: Job) -> None:

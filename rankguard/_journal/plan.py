@@ -62,6 +62,11 @@ class Plan:
         return self.senders.index(rank), rank if self.route.pattern.dealt else 0
 
     @cached_property
+    def own_digests(self) -> tuple[slice, ...]:
+        """Where `own_slot` lies in a record's digests. Both are empty if there is none."""
+        return tuple(slice(8 * at, 8 * at + 8) for at in self.own_slot or ()) or (slice(0),) * 2
+
+    @cached_property
     def record_bytes(self) -> int:
         """About how much memory a record of this plan takes."""
         values = len(self.precisions) * min(self.group.size, RECEIVERS)
@@ -76,35 +81,32 @@ class Plans:
         self._capacity = max(min(_MOST_PLANS, _MOST_SLOTS // max(group.size, 1)), 16)
         self._plans: dict[Hashable, Plan] = {}
 
-    def plan_for(self, call: Call) -> Plan:
-        label, module = current_label.get(), current_module.get()
-        aliased = None if call.route.pattern.reduces else find_aliased_slots(call.outputs)
-        layouts = _layout_of(call.inputs), _layout_of(call.outputs)
-        where = call.site, call.op.name, call.route.root, call.reduce_op
-        key = where, label, module, aliased, layouts
-        plan = self._plans.get(key)
+    def plan_for(self, call: Call, inputs: Parts) -> Plan:
+        label, module, outputs = current_label.get(), current_module.get(), call.outputs
+        aliased = None if call.route.pattern.reduces else find_aliased_slots(outputs)
+        key: list[Hashable] = [call.site, call.op.name, call.route, call.reduce_op, label, module]
+        for chunks in (*inputs, *outputs):
+            if chunks.packed:
+                key += chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else chunks.shapes
+            else:
+                key += *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], chunks.shapes
+        plan = self._plans.get(frozen := (*key, len(inputs), aliased))
         if plan is None:
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
-            plan = self._plans[key] = _make_plan(call, self._group, label, module, aliased)
+            plan = _make_plan(call, inputs, self._group, label, module, aliased)
+            self._plans[frozen] = plan
         return plan
 
 
-def _layout_of(parts: Parts) -> Hashable:
-    if len(parts) != 1:
-        return tuple([_layout_of([chunks]) for chunks in parts])
-    chunks = parts[0]
-    if chunks.packed:
-        return chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else tuple(chunks.shapes)
-    return *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], *chunks.shapes
-
-
-def _make_plan(call: Call, group: Group, label: str, module: str, aliased: str | None) -> Plan:
+def _make_plan(
+    call: Call, inputs: Parts, group: Group, label: str, module: str, aliased: str | None
+) -> Plan:
     pattern = call.route.pattern
-    input_metas, slot_metas = metas_of(call.inputs), metas_of(call.outputs)
+    input_metas, slot_metas = metas_of(inputs), metas_of(call.outputs)
     strided_inputs = strided_slots = tuple[int, ...]()
     if pattern.dealt or pattern.reduces:  # Gloo respects the strides of a gather.
-        strided_inputs, strided_slots = _strided(call.inputs), _strided(call.outputs)
+        strided_inputs, strided_slots = _strided(inputs), _strided(call.outputs)
     if pattern.reduces:
         # Every rank gives the same shapes, so one chunk can stand for them all.
         input_metas, slot_metas = input_metas[:1], input_metas[:1] * group.size

@@ -21,10 +21,7 @@ _NOT_YET_BYTES = struct.pack("=q", _NOT_YET)
 
 
 def read_digests(parts: Parts, on_device: bool) -> Reading:
-    if on_device:
-        return PinnedDownload(device_digests(parts))
-    digests = host_digests(parts)
-    return struct.pack(f"={len(digests)}Q", *digests)
+    return PinnedDownload(device_digests(parts)) if on_device else host_digests(parts)
 
 
 def read_samples(parts: Parts, chunks: range, on_device: bool) -> Reading:
@@ -59,9 +56,10 @@ class PinnedDownload:
                 self._bytes = data
             return self._bytes
 
-    def wait(self) -> None:
+    def wait(self) -> bytes | None:
         if (resources := _running.get(self)) is not None:
             resources.event.synchronize()
+        return self.peek()
 
 
 def start_copy(host: torch.Tensor, words: torch.Tensor) -> Any:

@@ -22,8 +22,8 @@ class Download(Protocol):
     def peek(self) -> bytes | None:
         """The bytes, if they have arrived. Any thread may ask, and no device call is made."""
 
-    def wait(self) -> None:
-        """Block until they have arrived. Only the program's threads may do this."""
+    def wait(self) -> bytes | None:
+        """Block until they have arrived, and `peek`. Only the program's threads may do this."""
 
 
 # Eight bytes for each chunk's digest or, in a reduce-scatter, for each sample.
