@@ -5,7 +5,7 @@ import itertools
 import random
 from array import array
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankguard._audit import budget
 from rankguard._audit.auditor import Auditor, Scope, Settlement
@@ -16,10 +16,12 @@ from rankguard._journal.group import GroupState
 from rankguard._journal.meta import TensorMeta
 from rankguard._journal.plan import Plan
 from rankguard._journal.record import Record, State
+from rankguard._journal.samples import POSITIONS, Precision, sampled_receivers
 from rankguard._reporting.ledger import Tally
 from rankguard._site import UNKNOWN_SITE
 
 META = TensorMeta(16, "float32", "4")
+PRECISIONS = [Precision(1e-7, 1e-38, 1e38)] * POSITIONS
 ENVELOPE_BYTES = 12
 
 
@@ -32,16 +34,17 @@ def plan_of(group, route):
     chunks = (group.size if route.pattern.dealt else 1) if sends else 0
     slots = len(route.senders(group.rank, group.size))
     op = Op(route.pattern.name, route.pattern)
-    return Plan(op, route, group, UNKNOWN_SITE, Tally(), (META,) * chunks, (META,) * slots)
+    plan = Plan(op, route, group, UNKNOWN_SITE, Tally(), (META,) * chunks, (META,) * slots)
+    return replace(plan, reduce_op="SUM", precisions=PRECISIONS) if route.pattern.reduces else plan
 
 
 @dataclass
 class Outcome:
     """What became of one call on one rank."""
 
-    is_wrong: bool  # The truth: its output was misordered.
     completed: float
-    order: tuple | None = None
+    order: tuple | None  # The truth: whose data its slots hold, if that is wrong.
+    record: Record | None  # Until it has a verdict.
     concluded: float | None = None
     problems: list = field(default_factory=list)
     unverified: str | None = None
@@ -89,7 +92,7 @@ class Rank:
         outcome = self.outcomes[state.key, record.number]
         assert outcome.concluded is None
         outcome.concluded, outcome.problems = self.world.now, list(verdict.problems)
-        outcome.unverified, record.state = verdict.unverified, State.CLOSED
+        outcome.unverified, outcome.record, record.state = verdict.unverified, None, State.CLOSED
 
     def warn_inactive(self, record, state):
         self.warned = True
@@ -176,37 +179,34 @@ class World:
         return key
 
     def call(self, key, pattern=ALL_GATHER, root=0, misordered=(), lag=0.0, unread=()):
-        """All members make one call. On each rank in `misordered`, two slots change places.
+        """All members make one call. On each rank in `misordered`, the output is misordered.
 
         A rank sees the call complete up to `lag` later. The ranks in `unread` never wait for it.
         """
         members, route = self.groups[key], Route(pattern, root)
-        size = len(members)
-        width = size if pattern.dealt else 1
-        sent = [self.random.randbytes(8 * width) for _ in members]
-        gathered = b"".join(sent) if not pattern.dealt else None
+        size, number = len(members), self.ranks[members[0]].states[key].launched + 1
+        kind = _Reduction if pattern.reduces else _Exchange
+        data = kind(self.random, route, size, sampled_receivers(number, size, self.size))
         for index, member in enumerate(members):
-            rank, senders = self.ranks[member], route.senders(index, size)
+            rank = self.ranks[member]
             state = rank.states[key]
-            state.launched += 1
-            if not (rank.running and rank.calling) or state.refusal:
+            state.launched = number
+            if not (rank.running and rank.calling and data.sent) or state.refusal:
                 continue
             if (key, route) not in rank.plans:
                 rank.plans[key, route] = plan_of(state.group, route)
-            record = Record(rank.plans[key, route], state.launched)
-            record.sent = sent[index] if route.sends(index) else None
-            held = gathered or b"".join([sent[s][8 * index : 8 * index + 8] for s in senders])
-            order = None
-            if member in misordered and senders:
-                held, order = self._misorder(held, sent[root], index, pattern)
+            record = Record(rank.plans[key, route], number)
+            record.sent = data.sent[index] if route.sends(index) else None
             rank.open_bytes += record.plan.record_bytes
             rank.peak_bytes = max(rank.peak_bytes, rank.open_bytes)
-            if not senders or member in unread:
+            if not data.is_judged(index) or member in unread:
                 record.state = State.CLOSED
             else:
+                held, order = (
+                    data.misordered(index) if member in misordered else (data.held(index), None)
+                )
                 completed = self.now + self.random.random() * lag
-                outcome = Outcome(order is not None, completed, order)
-                rank.outcomes[key, record.number] = outcome
+                rank.outcomes[key, number] = Outcome(completed, order, record)
                 self.at(completed, _complete, record, held) if lag else _complete(record, held)
             state.journal.append(record)
             if state.launch_awaited:
@@ -216,16 +216,54 @@ class World:
     def outcomes(self):
         return [outcome for rank in self.ranks for outcome in rank.outcomes.values()]
 
-    def _misorder(self, held, dealt, index, pattern):
-        if pattern is SCATTER:  # It gets its neighbour's chunk.
-            other = index - 1 if index % 32 else index + 1
-            other -= 2 * (other == len(dealt) // 8)
-            return dealt[8 * other : 8 * other + 8], (other,)
-        order, slots = list(range(len(held) // 8)), array("Q", held)
+
+class _Exchange:
+    """The digests of one call that moves chunks whole."""
+
+    def __init__(self, generator, route, size, sampled):
+        self.random, self.route, self.size = generator, route, size
+        self.sent = [
+            generator.randbytes(8 * (size if route.pattern.dealt else 1)) for _ in range(size)
+        ]
+        self.gathered = None if route.pattern.dealt else b"".join(self.sent)
+
+    def is_judged(self, rank):
+        return bool(self.route.senders(rank, self.size))
+
+    def held(self, rank):
+        senders = self.route.senders(rank, self.size)
+        return self.gathered or b"".join([self.sent[s][8 * rank : 8 * rank + 8] for s in senders])
+
+    def misordered(self, rank):
+        if self.route.pattern is SCATTER:  # It gets its neighbour's chunk.
+            other = rank ^ 1 if rank ^ 1 < self.size else rank - 1
+            return self.held(other), (other,)
+        order, slots = list(range(self.size)), array("Q", self.held(rank))
         left, right = self.random.sample(order, 2)
         order[left], order[right] = right, left
         slots[left], slots[right] = slots[right], slots[left]
         return slots.tobytes(), tuple(order)
+
+
+class _Reduction:
+    """The samples of one reduce-scatter. There are none if no receiver is sampled."""
+
+    def __init__(self, generator, route, size, sampled):
+        self.sampled, count = sampled, POSITIONS * len(sampled)
+        rows = [[generator.gauss(0, 1) for _ in range(count)] for _ in range(size)] if count else []
+        self.sent = [array("d", row).tobytes() for row in rows]
+        self.sums = array("d", map(sum, zip(*rows, strict=True)))
+
+    def is_judged(self, rank):
+        return rank in self.sampled
+
+    def held(self, rank):
+        start = POSITIONS * self.sampled.index(rank)
+        return self.sums[start : start + POSITIONS].tobytes()
+
+    def misordered(self, rank):
+        other = self.sampled[self.sampled.index(rank) - 1]
+        return self.held(other), (other,)
 
 
 def _complete(record, held):
