@@ -1,7 +1,10 @@
 import importlib
 import os
 import socket
+import time
+from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -19,3 +22,21 @@ os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def store_server():
+    """A store that outlives the jobs that use it, as torchrun's does."""
+    from tests.jobs import serve_store  # It imports rankguard, which reads the environment.
+
+    read, write = os.pipe()
+    if (server := os.fork()) == 0:
+        store = serve_store()
+        os.write(write, str(store.port).encode())
+        time.sleep(120)
+        os._exit(0)
+    yield SimpleNamespace(port=int(os.read(read, 10)), pid=server)
+    os.kill(server, 9)
+    os.waitpid(server, 0)
+    os.close(read)
+    os.close(write)

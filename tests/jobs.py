@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -53,10 +54,17 @@ class Rank:
         return [finding.kind for finding in self.findings]
 
 
+def serve_store(**options):
+    """On IPv4 alone: otherwise it asks DNS for each client's name, which can take seconds."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    options |= {"is_master": True, "wait_for_workers": False}
+    return dist.TCPStore(*listener.getsockname(), master_listen_fd=listener.detach(), **options)
+
+
 def store_on_rank_0(path, rank, size, **options):
     """As `tcp://` makes, but on a port that is sure to be free."""
     if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, **options)
+        store = serve_store(**options)
         path.with_suffix(".draft").write_text(str(store.port))
         path.with_suffix(".draft").rename(path)
         await_condition(lambda: store.add("connected", 0) == size - 1)
@@ -125,6 +133,8 @@ def run_job(
             value = (start(), program(rank))[1] if init else program(rank, start)
             if dist.is_initialized():
                 destroy()
+        except SystemExit:  # It ends as a worker does, with no destroy and no result.
+            raise
         except BaseException:
             traceback.print_exc()
             os._exit(1)

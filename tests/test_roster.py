@@ -128,22 +128,6 @@ def test_on_a_lazy_gloo_a_scatter_waits_for_no_other_receiver():
     assert_clean(run_job(program, 3, env=LAZY, timeout=20), verified=1)
 
 
-@pytest.fixture
-def store_port():
-    """A store that outlives the jobs that use it, as torchrun's does."""
-    read, write = os.pipe()
-    if (server := os.fork()) == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        os.write(write, str(store.port).encode())
-        time.sleep(120)
-        os._exit(0)
-    yield int(os.read(read, 10)), server
-    os.kill(server, 9)
-    os.waitpid(server, 0)
-    os.close(read)
-    os.close(write)
-
-
 def start_on(port, start, attempt):
     """Gloo's own keys would be stale too, so only they get a fresh prefix."""
     store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=20))
@@ -156,10 +140,10 @@ def start_on(port, start, attempt):
 
 
 @pytest.mark.parametrize("env", STARTS)
-def test_keys_of_an_earlier_job_in_the_store_are_not_trusted(store_port, env):
+def test_keys_of_an_earlier_job_in_the_store_are_not_trusted(store_server, env):
     def attempt(name):
         return lambda rank, start: (
-            start_on(store_port[0], start, name),
+            start_on(store_server.port, start, name),
             every_kind_of_gather(rank),
         )
 
@@ -168,15 +152,15 @@ def test_keys_of_an_earlier_job_in_the_store_are_not_trusted(store_port, env):
     assert run_job(attempt("third"), init=False, env=env)[0].stats.verified >= 4
 
 
-def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_port):
+def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_server):
     def first(rank, start):
         if rank == 0:
-            start_on(store_port[0], start, "first")
+            start_on(store_server.port, start, "first")
         os._exit(0)
 
     def second(rank, start):
         time.sleep(0.3 * (rank == 0))
-        start_on(store_port[0], start, "second")
+        start_on(store_server.port, start, "second")
         every_kind_of_gather(rank)
 
     if not GLOO_CAN_BE_LAZY:
@@ -186,10 +170,10 @@ def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_port):
 
 
 @pytest.mark.parametrize("env", STARTS)
-def test_destroy_then_init_on_one_store(store_port, env):
+def test_destroy_then_init_on_one_store(store_server, env):
     def program(rank, start):
         for attempt in ("first", "second", "third"):
-            start_on(store_port[0], start, attempt)
+            start_on(store_server.port, start, attempt)
             routes.as_list(payload(rank), dist.new_group())
             routes.flat(payload(rank))
             dist.barrier()

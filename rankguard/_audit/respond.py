@@ -55,8 +55,7 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
     if record.drill:
         sound = all(problem.severity != "error" for problem in verdict.problems)
         plan.tally.chaos[_drill(record, state, held) if sound else selection.UNSEEN] += 1
-    record.state = State.CLOSED
-    plan.tally.verified += 1
+    record.state, plan.tally.verified = State.CLOSED, plan.tally.verified + 1
     plan.tally.indistinguishable += verdict.indistinguishable
 
 

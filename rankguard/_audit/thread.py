@@ -127,6 +127,7 @@ class Audit:
                 self._connection.interrupt()
             self._ended.wait(_JOIN_SECONDS)
             self._abandon()
+            reporter.ledger.close_pending(self._stopped or reasons.TAGS_LOST)
 
     def _settle(
         self, through: dict[GroupState, int], scope: Scope, seconds: float

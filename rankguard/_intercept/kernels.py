@@ -111,9 +111,10 @@ def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kerne
     async_at = _position(op, "async_op", "asyncOp")
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        beneath_us, is_fake, is_cpu = _read_keys(keyset)
-        launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
+        launch = None
         try:
+            beneath_us, is_fake, is_cpu = _read_keys(keyset)
+            launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
             if async_at is None:
                 blocking = caller_argument("async_op") is False
             else:  # Trailing arguments that have their default are left out.
@@ -124,6 +125,7 @@ def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kerne
                 launch()
             return launch.results[0]
         except Exception as error:
+            launch = launch or Launch(redispatch, (keyset & _BENEATH_US, *args), kwargs, _work_of)
             is_late = not launch.results
             result = launch.finish(error)
             if is_late:

@@ -35,8 +35,7 @@ class CallListener(Protocol):
     def missed_call(self) -> None:
         """A call may have been launched without the listener's knowledge."""
 
-    def completed(self, work: Any, waited: bool) -> None:
-        """The program has seen `work` complete. No bug of ours is raised from here."""
+    def completed(self, work: Any, waited: bool) -> None: ...
 
     def lost(self, work: Any, reason: str) -> None: ...
 

@@ -76,7 +76,7 @@ class _PolledStore:
 
     def __init__(self, store: Any, inbox: str, world_size: int) -> None:
         self._store: Any = dist.PrefixStore("", store)  # It converts types for a store in Python.
-        self._in_python = store  # Which torch does not keep alive.
+        self._bare = store  # Torch neither keeps that one alive, nor finds its `delete_key`.
         self._path = cast(Any, store).path if isinstance(store, dist.FileStore) else None
         self._inbox, self._taken = inbox, 0
         self._longest_pause = max(0.01, 0.004 * world_size)  # A check takes a server 15 us.
@@ -84,7 +84,7 @@ class _PolledStore:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.write(inbox + "/probe", b"!")  # A store in Python may lack any operation.
         with self._using_store():
-            self._store.delete_key(inbox + "/probe")
+            self._bare.delete_key(inbox + "/probe")
 
     def read(self, key: str) -> bytes | None:
         with self._using_store():
@@ -115,7 +115,7 @@ class _PolledStore:
             self._taken += 1
             self._last_use = time.monotonic()
             with self._using_store():
-                self._store.delete_key(key)
+                self._bare.delete_key(key)
         return messages
 
     def wake(self) -> None:
@@ -126,7 +126,7 @@ class _PolledStore:
         """Do nothing: torch's stores cannot be interrupted."""
 
     def close(self) -> None:
-        self._store = self._in_python = None
+        self._store = self._bare = None
 
     @contextmanager
     def _using_store(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from rankguard import _reasons as reasons
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
-from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors, reason_for
 from rankguard._signals import is_interruption
 
 # Torch's own methods, for our own use.
@@ -27,6 +27,16 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     inner_wait: Any = Work.wait
     inner_is_completed: Any = Work.is_completed
 
+    def completed(work: Any, waited: bool) -> None:
+        try:
+            listener.completed(work, waited)
+        except BaseException as error:
+            cut_short(work, error)
+
+    def cut_short(work: Any, error: BaseException) -> None:
+        listener.lost(work, reason_for(error))
+        log_internal_error(error)
+
     def escaped(work: Any) -> None:
         with log_internal_errors:
             listener.lost(work, reasons.FUTURE)
@@ -34,27 +44,26 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     # pybind tells a subclass's `super().wait()` from a fresh call by the name of the calling
     # frame and its `self`, so these two cannot go through `untraced`.
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not listener.watching:
-            return inner_wait(self, *args, **kwargs)
-        tracer = set_eval_frame(None)
+        tracer, waited = set_eval_frame(None), False
         try:
             result = inner_wait(self, *args, **kwargs)
-        except BaseException as error:
-            with log_internal_errors:
-                if is_interruption(error):  # The program may now reuse the output unseen.
-                    listener.lost(self, reasons.INTERRUPTED)
-                elif inner_is_completed(self):  # Otherwise only this wait timed out.
-                    listener.lost(self, reasons.FAILED)
-            raise
-        else:
+            waited = True
             listener.completed(self, True)
-            return result
+        except BaseException as error:
+            if waited or is_interruption(error):  # The program may now reuse the output unseen.
+                cut_short(self, error)
+            else:
+                with log_internal_errors:
+                    if inner_is_completed(self):  # Otherwise only this wait timed out.
+                        listener.lost(self, reasons.FAILED)
+                raise
         finally:
             set_eval_frame(tracer)
+        return result
 
     def is_completed(self: Any) -> Any:
         done = inner_is_completed(self)
-        if done and listener.watching:
+        if done:
             seen_complete(self, waited=False)
         return done
 
@@ -67,7 +76,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         method.__code__ = method.__code__.replace(co_name=inner.__name__)
         return hide_from_dynamo(method)
 
-    seen_complete, seen_escape = untraced(listener.completed), untraced(escaped)
+    seen_complete, seen_escape = untraced(completed), untraced(escaped)
     patches.replace(Work, "wait", hide_from_dynamo(wait))
     patches.replace(Work, "is_completed", hide_from_dynamo(is_completed))
     for name in _SIDE_DOORS:

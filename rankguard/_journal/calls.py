@@ -20,7 +20,7 @@ from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.launch import launch_call, reason_nothing_runs
 from rankguard._journal.readings import current_stream
-from rankguard._reporting.internal_errors import log_internal_error, reason_for
+from rankguard._reporting.internal_errors import reason_for
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE, Site
@@ -38,11 +38,17 @@ class CallGuard:
         return bool(self.in_flight.by_work) or self.job.uses_devices
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None:
-        entry = launch_call(call, lay_out, launch, self.job, self.in_flight)
-        if entry is not None:
-            self._track(entry)
-            if call.site.waits_in_cpp:
-                self.completed(entry.work, waited=False)
+        entry = InFlight(self.job.state_of(call.process_group, call.device_type), call)
+        try:
+            if launch_call(entry, call, lay_out, launch, self.job, self.in_flight):
+                self._track(entry)
+                if call.site.waits_in_cpp:
+                    self.completed(entry.work, waited=False)
+        except BaseException as error:
+            reason = reasons.FAILED if launch.was_rejected else reason_for(error)
+            entry.count_unrecorded(reason)
+            entry.drop_outputs(reason)
+            raise
 
     def barrier(self, call: Call, launch: Launch) -> None:
         state = self.job.state_of(call.process_group, call.device_type)
@@ -80,18 +86,10 @@ class CallGuard:
         reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
 
     def completed(self, work: Any, waited: bool) -> None:
-        calls, entry = self.in_flight.by_work, None
-        earlier: Sequence[InFlight] = ()
-        try:
-            if len(calls) > 1 and (entry := calls.get(id(work))) is not None:
-                earlier = self._implied_by(entry)
-            if (entry := calls.pop(id(work), None)) is not None:  # Otherwise another thread has it.
-                self._complete(entry, earlier, waited)
-        except BaseException as error:
-            self.lost(work, reason_for(error))
-            if entry is not None:
-                entry.drop_outputs(reason_for(error))
-            log_internal_error(error)
+        calls = self.in_flight.by_work
+        if (entry := calls.get(id(work))) is not None:
+            earlier = self._implied_by(entry) if len(calls) > 1 else ()
+            self._complete(entry, earlier, waited)
 
     def lost(self, work: Any, reason: str) -> None:
         entry = self.in_flight.by_work.get(id(work))
@@ -131,6 +129,8 @@ class CallGuard:
     def _complete(self, entry: InFlight, earlier: Sequence[InFlight], waited: bool) -> None:
         may_raise, call = False, entry.call
         try:
+            if entry.work is not None and self.in_flight.take(entry.work) is None:
+                return  # Another thread has it.
             with no_torch_modes():
                 if capturing_graph(call.device_type if call else entry.written[0].device.type):
                     entry.drop_outputs(reasons.GRAPH_CAPTURE)

@@ -54,8 +54,10 @@ def on_complete(entry: InFlight, job: Job) -> bool:
     except MemoryGone:
         entry.drop_outputs(reasons.OUTPUT_GONE)
     except BaseException as error:
-        if record is not None and record.state is State.IN_FLIGHT:
-            record.give_up(reason_for(error))
+        if record is not None:
+            if record.state is State.IN_FLIGHT:
+                record.give_up(reason_for(error))
+            record.waiter = None  # If it has been measured, the audit will judge it.
         entry.drop_outputs(reason_for(error))
         log_internal_error(error)
     return may_raise
@@ -86,14 +88,12 @@ def _await_verdict(
     record.state = State.MEASURED
     if record.waiter is None:
         return
-    try:
-        seconds = _WHOLE_ORDER_SECONDS if logs else audit.longest_wait
-        if record.plan.receives_bytes and audit.await_answer(record, state, seconds):
-            conclude(record, state, call.outputs)
-        elif own is not None and _needs_no_tag(own, record):
-            report_early(record, state, own)
-    finally:
-        record.waiter = None
+    seconds = _WHOLE_ORDER_SECONDS if logs else audit.longest_wait
+    if record.plan.receives_bytes and audit.await_answer(record, state, seconds):
+        conclude(record, state, call.outputs)
+    elif own is not None and _needs_no_tag(own, record):
+        report_early(record, state, own)
+    record.waiter = None
     if own is not None and not logs:
         audit.settle({state: record.number})
 

@@ -59,22 +59,21 @@ class GroupState:
         number = self.launched + 1
         if self._launching or (record is not None and record.number != number):
             self.refuse(reasons.OUT_OF_STEP)  # A signal handler has cut into a launch.
-        self._launching = True
         try:
+            self._launching = True
             work = launch()
+            if record is not None:
+                if self.refusal == reasons.OUT_OF_STEP:
+                    record.sent, doubt = None, self.refusal
+                if doubt is not None:
+                    record.give_up(doubt)
+                self.journal.append(record)  # First, so that the audit never misses a counted call.
+            self.launched, self._launching = number, False
         except BaseException:
             if not launch.was_rejected:
                 self.refuse(reasons.OUT_OF_STEP)
             self._launching = False
             raise
-        if record is not None:
-            if self.refusal == reasons.OUT_OF_STEP:
-                record.sent, doubt = None, self.refusal
-            if doubt is not None:
-                record.give_up(doubt)
-            self.journal.append(record)  # First, so that the audit never misses a counted call.
-        self.launched = number
-        self._launching = False
         return work
 
     def is_new_fault(self, site: Site) -> bool:

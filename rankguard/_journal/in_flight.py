@@ -19,6 +19,7 @@ from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 from rankguard._overlap import share_memory
 from rankguard._reporting.ledger import Tally
+from rankguard._reporting.reporter import reporter
 
 # Nothing shows whether a functional call will ever be waited for, so only this many are held.
 _MOST_FUNCTIONAL_CALLS = 1024
@@ -34,6 +35,7 @@ class InFlight:
     tensors: Sequence[torch.Tensor] = ()  # In place of a call, of which we only know the outputs.
     work: Any = None
     record: Record | None = None
+    is_counted: bool = False
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
     spared: str | None = None
     stream: Any = None
@@ -60,6 +62,13 @@ class InFlight:
     def belongs_to_python(self) -> bool:
         """If not, C++ may have waited unseen, and the outputs may have changed since."""
         return self.handle_is_held or (self.call is not None and self.call.site.returns_handle)
+
+    def count_unrecorded(self, reason: str) -> None:
+        """Count the call as unverified, unless it has had a record or has been counted."""
+        if self.call is not None and not self.is_counted:
+            self.is_counted = True
+            name = self.state.group.name
+            reporter.count_unverified(name, self.call.site, self.call.op.name, reason)
 
     def drop_outputs(self, reason: str) -> None:
         """The outputs will not be read, so count the call as unverified."""

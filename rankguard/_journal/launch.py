@@ -18,7 +18,7 @@ from rankguard._journal.job import Job
 from rankguard._journal.readings import current_stream, read_digests, read_samples
 from rankguard._journal.record import Record
 from rankguard._journal.samples import sampled_receivers
-from rankguard._reporting.internal_errors import log_internal_error, reason_for
+from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE
@@ -28,31 +28,23 @@ _KEPT_FOR_A_BARRIER = 16
 
 
 def launch_call(
-    call: Call, lay_out: LayOut, launch: Launch, job: Job, in_flight: CallsInFlight
-) -> InFlight | None:
-    """Launch and count `call`. Returns what to watch, if anything is to be done at completion."""
-    state, audit = job.state_of(call.process_group, call.device_type), job.audit
-    entry, fault = InFlight(state, call), None
+    entry: InFlight, call: Call, lay_out: LayOut, launch: Launch, job: Job, in_flight: CallsInFlight
+) -> bool:
+    """Launch and count `call`, and fill in `entry`. Returns whether the backend is running it."""
+    state, audit, fault = entry.state, job.audit, None
     with state.lock:
-        doubt = deferred = reason_nothing_runs(call, state)
+        deferred = reason_nothing_runs(call, state)
         try:
-            try:
-                doubt = deferred or _prepare(entry, call, lay_out, job, in_flight)
-            except Exception as error:  # Usually arguments that torch is about to reject.
-                if is_interruption(error):
-                    raise
-                fault, doubt = error, reasons.INTERNAL_ERROR
-            entry.work = state.launch(launch, entry.record, doubt)
-        except BaseException as error:
-            doubt = reasons.FAILED if launch.was_rejected else reason_for(error)
-            if entry.record is None:
-                reporter.count_unverified(state.group.name, call.site, call.op.name, doubt)
-            entry.drop_outputs(doubt)
-            raise
-        if (record := entry.record) is None:
-            reporter.count_unverified(state.group.name, call.site, call.op.name, doubt or "")
-        elif audit is not None:
+            doubt = deferred or _prepare(entry, call, lay_out, job, in_flight)
+        except Exception as error:  # Usually arguments that torch is about to reject.
+            if is_interruption(error):
+                raise
+            fault, doubt = error, reasons.INTERNAL_ERROR
+        entry.work = state.launch(launch, record := entry.record, doubt)
+        if record is not None and audit is not None:
             audit.admit(record)
+    if record is None:
+        entry.count_unrecorded(doubt or reasons.INTERNAL_ERROR)
     if audit is not None and (state.launch_awaited or (record and record.waiter)):
         audit.notice(state)
     if fault is not None:  # It is ours to report only now that torch has accepted the call.
@@ -60,7 +52,7 @@ def launch_call(
         entry.drop_outputs(reasons.INTERNAL_ERROR)
     elif doubt == reasons.INACTIVE:
         job.warn_inactive(state, call.op.name, call.site)
-    return None if deferred else entry
+    return not deferred
 
 
 def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
@@ -125,8 +117,7 @@ def _open_record(
         record.sent = read_digests(inputs, state.on_device)
     if reporter.settings.waits_at_each_call:
         record.waiter = SimpleQueue()
-    entry.record = record
-    plan.tally.seen += 1
+    entry.record, entry.is_counted, plan.tally.seen = record, True, plan.tally.seen + 1
     return doubt or (None if plan.senders else reasons.NOT_ROOT)
 
 

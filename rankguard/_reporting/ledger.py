@@ -75,6 +75,12 @@ class Ledger:
             tally = self.tallies.setdefault(place, Tally())
         return tally
 
+    def close_pending(self, reason: str) -> None:
+        """Count each call that has no verdict with `reason`. None will get one now."""
+        for tally in list(self.tallies.values()):
+            if pending := tally.unverified[reasons.PENDING]:
+                tally.skipped[reason] += pending
+
     def add(self, finding: Finding, ignored: bool, serial: int) -> Entry:
         entry = self.entries.setdefault(_identity(finding), Entry(finding, ignored))
         entry.count += 1

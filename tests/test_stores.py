@@ -1,0 +1,223 @@
+"""The audit works on any store, and a store that fails costs verdicts and nothing else."""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch.distributed as dist
+
+import rankguard
+from tests import faults, routes
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    RAISE,
+    STORES,
+    assert_clean,
+    await_condition,
+    destroy,
+    run_command,
+    run_job,
+    write_program,
+)
+from tests.routes import payload, senders
+from tests.versions import STORE_HAS_QUEUES
+
+ACTIONS = [pytest.param({}, id="log"), pytest.param(RAISE, id="raise")]
+needs_queues = pytest.mark.skipif(not STORE_HAS_QUEUES, reason="torch's own client is in use")
+
+
+class StoreInPython(dist.Store):
+    """It has only what gloo needs."""
+
+    def __init__(self, path, size):
+        super().__init__()
+        self.inner = dist.FileStore(str(path), size)
+
+    def set(self, key, value):
+        self.inner.set(key, value)
+
+    def get(self, key):
+        return self.inner.get(key)
+
+    def add(self, key, amount):
+        return self.inner.add(key, amount)
+
+    def wait(self, *arguments):
+        self.inner.wait(*arguments)
+
+    def check(self, keys):
+        return self.inner.check(keys)
+
+
+class WholeStoreInPython(StoreInPython):
+    def compare_set(self, key, expected, desired):
+        return self.inner.compare_set(key, expected, desired)
+
+    def delete_key(self, key):
+        return self.inner.delete_key(key)
+
+
+def gathers(rank, count):
+    for _ in range(count):
+        assert senders(routes.flat(payload(rank))) == tuple(range(dist.get_world_size()))
+
+
+@pytest.mark.parametrize("action", ["log", "repair"])
+@pytest.mark.parametrize("store", [*STORES, "python"])
+def test_a_misorder_is_recovered_on_every_kind_of_store(store, action, tmp_path):
+    def program(rank, start):
+        own = WholeStoreInPython(tmp_path / "store", 3)
+        start(**({"store": own} if store == "python" else {}))
+        routes.flat(payload(rank)[:1])
+        routes.flat(payload(rank))
+        destroy()
+
+    env = {"RANKGUARD_ACTION": action}
+    for rank in run_job(program, 3, init=False, store=store, fault="large", env=env):
+        assert [f.recovered_ranks for f in rank.findings] == [faults.recovered(3)]
+        assert (rank.stats.verified, rank.stats.unverified) == (2, {})
+
+
+@pytest.mark.parametrize("env", ACTIONS)
+def test_a_job_of_one_rank_on_a_hash_store_is_checked(env):
+    def program(rank, start):
+        start(store=dist.HashStore())
+        gathers(rank, 3)
+
+    assert_clean(run_job(program, 1, init=False, env=env), verified=3)
+
+
+def test_on_a_store_that_lacks_an_operation_the_guard_is_inactive(tmp_path):
+    def program(rank, start):
+        start(store=(store := StoreInPython(tmp_path / "store", 2)))
+        gathers(rank, 2)
+        destroy()
+        del store
+
+    for rank in run_job(program, init=False):
+        assert (rank.kinds, rank.stats.unverified) == (["guard_inactive"], {"guard inactive": 2})
+
+
+def test_an_idle_job_does_not_grow_its_file_store(tmp_path):
+    def program(rank, start):
+        start(store=dist.FileStore(str(tmp_path / "store"), 2))
+        gathers(rank, 2)
+        rankguard.flush()
+        dist.barrier()
+        time.sleep(1.2)
+        size = (tmp_path / "store").stat().st_size
+        time.sleep(2.2)
+        growth = (tmp_path / "store").stat().st_size - size
+        dist.barrier()
+        return growth
+
+    assert [rank.value for rank in run_job(program, init=False)] == [0, 0]
+
+
+def test_the_audit_leaves_no_key_behind_for_a_call(store_server):
+    def program(rank, start):
+        start(store=(store := dist.TCPStore("127.0.0.1", store_server.port)))
+        keys = []
+        for _ in range(2):
+            gathers(rank, 100)
+            dist.barrier()
+            keys.append(store.num_keys())
+            dist.barrier()
+        return keys[1] - keys[0]
+
+    for rank in run_job(program, init=False, env=RAISE):
+        assert rank.value <= 4  # An inbox's bell comes and goes.
+
+
+@pytest.mark.parametrize("env", [*ACTIONS, pytest.param(ACCELERATOR_PATH, id="accelerator")])
+@pytest.mark.parametrize(
+    ("fate", "reason"),
+    [
+        pytest.param(signal.SIGSTOP, "tags did not arrive", id="frozen"),
+        pytest.param(signal.SIGKILL, "the store has gone", id="dead", marks=needs_queues),
+    ],
+)
+def test_a_store_that_fails_costs_only_verdicts(store_server, fate, reason, env):
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        gathers(rank, 5)
+        rankguard.flush()
+        dist.barrier()
+        if rank == 0:
+            os.kill(store_server.pid, fate)
+            time.sleep(0.1)
+        dist.barrier()
+        gathers(rank, 200)
+
+    ranks = run_job(program, init=False, env=env, timeout=40)
+    assert_clean(ranks, 5, {reason: 200})
+    for rank in ranks:
+        assert all("calls verified" in line for line in rank.stderr.splitlines())
+
+
+def test_verdicts_come_again_when_a_frozen_store_thaws(store_server):
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        for fate in (signal.SIGSTOP, signal.SIGCONT):
+            dist.barrier()
+            os.kill(store_server.pid, fate)
+            gathers(rank, 20)
+        await_condition(lambda: rankguard.stats().verified == 40)
+
+    assert_clean(run_job(program, init=False, env=RAISE), verified=40)
+
+
+def test_with_the_store_frozen_a_wrong_own_slot_is_still_logged(store_server):
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        dist.barrier()
+        os.kill(store_server.pid, signal.SIGSTOP)
+        routes.flat(payload(rank))
+        os._exit(0)
+
+    first, *misplaced = run_job(program, 3, init=False, fault="miswired")
+    assert first.stderr == ""
+    assert all("order_mismatch" in rank.stderr for rank in misplaced)
+
+
+@pytest.mark.parametrize("ending", ["dist.destroy_process_group()", "pass"])
+def test_with_the_store_frozen_a_program_exits_0(store_server, ending, tmp_path):
+    source = f"""
+        import os, signal, torch, torch.distributed as dist, rankguard
+
+        store = dist.TCPStore("127.0.0.1", {store_server.port})
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        os.kill({store_server.pid}, signal.SIGSTOP)
+        dist.all_gather([torch.zeros(1)], torch.ones(1))
+        {ending}
+        """
+    result = run_command(sys.executable, write_program(tmp_path, source))
+    assert result.returncode == 0, result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+@needs_queues
+@pytest.mark.parametrize("env", ACTIONS)
+@pytest.mark.parametrize("ending", [destroy, lambda: None], ids=["destroy", "exit"])
+def test_a_rank_0_that_hosts_the_store_and_leaves_first_leaves_the_verdicts(ending, env, tmp_path):
+    def program(rank):
+        others = dist.new_group([1, 2])
+        gathers(rank, 20)
+        host_lives = os.open(tmp_path / "lock", os.O_CREAT | os.O_RDWR)
+        if rank == 0:
+            fcntl.flock(host_lives, fcntl.LOCK_EX)
+            dist.barrier()
+            ending()
+            sys.exit()
+        dist.barrier()
+        fcntl.flock(host_lives, fcntl.LOCK_SH)
+        return senders(routes.as_list(payload(rank - 1), others))
+
+    host, *others = run_job(program, 3, env=env)
+    assert_clean(others, 20, {"the store has gone": 1})
+    assert [rank.value for rank in others] == [(0, 1)] * 2
+    assert "20 calls verified" in host.stderr
+    assert all("frame #" not in rank.stderr and "[W" not in rank.stderr for rank in (host, *others))
