@@ -28,6 +28,7 @@ from tests.jobs import (
     run_job,
 )
 from tests.routes import empty_flat, empty_slots, payload, senders
+from tests.versions import GLOO_HAS_ALL_OPS
 from tests.workloads import WORKLOADS
 
 NOT_ROOT = "only the root can check"
@@ -86,7 +87,7 @@ def test_one_rank_groups_and_non_members(env):
 
 
 @pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))
-def test_a_call_that_torch_rejects_on_one_rank_sends_nothing(env):
+def test_a_call_that_torch_rejects_on_one_rank_takes_no_number(env):
     def program(rank):
         errors = []
         bad_calls = (
@@ -131,7 +132,7 @@ def test_a_rooted_gather_does_not_wait_for_other_senders(env):
 
 
 @pytest.mark.parametrize("env", ON_GLOO)
-def test_tags_take_no_worker_from_the_program(env):
+def test_the_guard_takes_no_gloo_worker_from_the_program(env):
     def program(rank):
         dist.barrier()
         if rank == 1:
@@ -170,7 +171,7 @@ def test_an_empty_gather_does_not_become_a_barrier():
     ],
     ids=["reduce-scatter", "empty gathers"],
 )
-def test_a_scatter_does_not_wait_behind_tags_that_need_a_late_rank(earlier):
+def test_a_scatter_does_not_wait_behind_verdicts_that_need_a_late_rank(earlier):
     def program(rank):
         if rank == 2:
             dist.recv(torch.zeros(1), 1)
@@ -451,14 +452,48 @@ def test_a_forked_child_neither_hangs_nor_reports_for_its_parent():
     assert ranks[0].stderr.count("verified,") == 1
 
 
-def test_a_program_that_only_uses_futures_does_not_pile_up_tags():
+def test_a_program_that_only_uses_futures_does_not_pile_up_records():
     def program(rank):
         counts = []
         for _ in range(2):
-            for _ in range(200):
+            for _ in range(600):
                 start_gather(rank)[1].get_future().wait()
+            time.sleep(2.2)
             gc.collect()
             counts.append(len(gc.get_objects()))
         return counts[1] - counts[0]
 
-    assert run_job(program)[0].value < 1000
+    assert run_job(program)[0].value < 300
+
+
+@pytest.mark.parametrize("env", SETTINGS)
+def test_a_collective_under_a_function_transform_or_half_precision_autocast(env):
+    def program(rank):
+        mine, output = torch.rand(4) + rank, torch.empty(8)
+
+        def loss(x):
+            dist.all_gather_into_tensor(output, mine)
+            return x.sum()
+
+        torch.func.grad(loss)(torch.ones(2))
+        with torch.autocast("cpu", torch.float16):
+            routes.as_list(payload(rank).bfloat16())
+            dist.reduce_scatter(mine.bfloat16(), list(torch.rand(2, 4).bfloat16()))
+
+    if not GLOO_HAS_ALL_OPS:
+        pytest.skip("this gloo has no reduce-scatter of a list")
+    assert_clean(run_job(program, env=env), verified=3)
+
+
+def test_a_gather_in_a_callback_is_no_crossing_whichever_thread_runs_it():
+    def program(rank):
+        for step in range(4):
+            is_late = (
+                rank == step % 2
+            )  # It finds its future complete, and runs the callback itself.
+            time.sleep(0.1 * is_late)
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            time.sleep(0.1 * is_late)
+            future.then(lambda _: routes.as_list(payload(rank))).wait()
+
+    assert_clean(run_job(program), verified=4)

@@ -248,3 +248,28 @@ def test_groups_that_bypass_the_dispatcher_are_counted():
             assert routes.senders(slots) == (0, 1)
 
     assert_clean(run_job(program), 0, {"group bypasses the dispatcher": 4})
+
+
+@pytest.mark.skipif(not REDUCE_OP_IS_VISIBLE, reason="this torch hides the reduce op")
+@pytest.mark.parametrize("damaged", [0, 16, 39])
+def test_every_tensor_of_a_coalesced_reduce_scatter_is_sampled(damaged):
+    def program(rank):
+        faults.tamper_with_inputs(lambda tensor: tensor + (len(tensor) == 2 * (damaged + 1)))
+        with dist._coalescing_manager():
+            for length in range(1, 41):
+                dist.reduce_scatter_tensor(torch.empty(length), torch.rand(2 * length))
+
+    assert [rank.kinds for rank in run_job(program)] == [["content_mismatch"]] * 2
+
+
+def test_in_a_large_group_the_receivers_of_a_reduce_scatter_take_turns():
+    def program(rank):
+        for _ in range(12):
+            reduce_scatter_tensor(chunks(rank)[:, :64].contiguous())
+
+    ranks = run_job(program, 18, timeout=120)
+    assert_clean(ranks)
+    for rank in ranks:
+        assert rank.stats.verified > 0
+        skipped = 12 - rank.stats.verified
+        assert rank.stats.unverified == {"other receivers were sampled": skipped}

@@ -1,22 +1,28 @@
 """Ranks find each other, whoever is late, unguarded or restarted."""
 
+import gc
 import os
+import shutil
+import socket
 import sys
 import time
 from datetime import timedelta
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankguard
-from tests import routes
+from tests import faults, routes
 from tests.jobs import (
     ACCELERATOR_PATH,
     BATCH,
     LAZY,
     RAISE,
+    ROOT,
     assert_clean,
+    await_condition,
     destroy,
     run_command,
     run_job,
@@ -26,6 +32,7 @@ from tests.jobs import (
 from tests.routes import payload, senders
 from tests.versions import GLOO_CAN_BE_LAZY
 
+FIRST_RELEASE = "846961d"
 # A lazy gloo stands in for NCCL, on which making a group is no barrier.
 STARTS = [
     pytest.param({}, id="eager"),
@@ -273,3 +280,110 @@ def test_a_late_import_warns_until_enable_and_an_elastic_restart_is_guarded(tmp_
     assert result.stdout.count("verified 1 ['guard_inactive']") == 2
     assert "after init_process_group" in result.stderr
     assert "AssertionError" not in result.stderr
+
+
+@pytest.mark.parametrize("in_numpy", [(0, 1, 2), (1,)])
+def test_a_group_may_be_made_with_numpy_integers(in_numpy):
+    def program(rank):
+        faults.register_miswired()
+        ranks = list(numpy.arange(3) if rank in in_numpy else range(3))
+        faults.keep_own_rank(group := dist.new_group(ranks, backend="miswired"))
+        routes.as_list(payload(rank), group)
+
+    for rank in run_job(program, 3):
+        assert [f.recovered_global_ranks for f in rank.findings] == [faults.recovered(3)]
+
+
+def second_world(path, rank):
+    """As RL trainers make one, to send weights to their inference engines."""
+    c10d, store = dist.distributed_c10d, dist.FileStore(str(path), 2)
+    group, _ = c10d._new_process_group_helper(
+        2,
+        rank,
+        [],
+        dist.Backend("gloo"),
+        store,
+        group_name="weights",
+        timeout=timedelta(seconds=20),
+    )
+    c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    return group
+
+
+@pytest.mark.parametrize("env", [{}, RAISE])
+@pytest.mark.parametrize("apart", [True, False], ids=["two jobs", "one job"])
+def test_a_second_world_is_counted_as_inactive_and_the_first_is_still_checked(apart, env, tmp_path):
+    def program(rank, start):
+        if apart:
+            dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+        else:
+            start()
+        if rank:
+            weights = second_world(tmp_path / "weights", rank - 1)
+            assert senders(routes.as_list(payload(rank), weights)) == (1, 2)
+        routes.flat(payload(rank))
+
+    outsider, *members = run_job(program, 3, init=False, env=env)
+    assert_clean([outsider], verified=1)
+    for rank in members:
+        assert (rank.stats.verified, rank.stats.unverified) == (1, {"guard inactive": 1})
+        assert "second world" in rank.findings[0].detail
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+@pytest.mark.parametrize("times_out", [True, False], ids=["timeout", "part batch"])
+def test_init_again_at_one_address_after_a_call_was_left_open(times_out, scheme, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        place = tmp_path / "store" if scheme == "file" else f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def program(rank, start):
+        def init():
+            dist.init_process_group("gloo", f"{scheme}://{place}", rank=rank, world_size=2)
+
+        init()
+        group = dist.new_group(timeout=timedelta(seconds=1))
+        if not times_out:
+            routes.as_list(payload(rank), group)
+        elif rank == 0:
+            with pytest.raises(RuntimeError):
+                routes.as_list(payload(rank), group)
+        time.sleep(1.5 * rank)
+        destroy()
+        del group
+        gc.collect()
+        (tmp_path / str(rank)).touch()
+        await_condition((tmp_path / str(1 - rank)).exists)
+        init()
+        return senders(routes.flat(payload(rank)))
+
+    ranks = run_job(program, init=False, env={} if times_out else {"RANKGUARD_BATCH": "64"})
+    assert_clean(ranks)
+    assert [(rank.value, rank.stats.verified) for rank in ranks] == [((0, 1), 2 - times_out)] * 2
+
+
+@pytest.mark.parametrize("old_rank", range(2))
+def test_a_rank_of_the_first_release_costs_only_verdicts(old_rank, tmp_path):
+    archive = ["git", "archive", "--output", tmp_path / "old.zip", FIRST_RELEASE, "rankguard"]
+    if run_command(*archive, cwd=ROOT).returncode:
+        pytest.skip("the release is not in this checkout's history")
+    shutil.unpack_archive(tmp_path / "old.zip", tmp_path / "old")
+    source = f"""
+        import os, sys
+        if os.environ["RANK"] == "{old_rank}":
+            sys.path.insert(0, {str(tmp_path / "old")!r})
+        import rankguard, torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        for group in (None, dist.new_group()):
+            slots = [torch.zeros(1), torch.zeros(1)]
+            dist.all_gather(slots, torch.ones(1) * dist.get_rank(), group)
+            assert torch.cat(slots).tolist() == [0, 1]
+        is_old = os.path.isdir(os.path.join(rankguard.__path__[0], "_tags"))
+        stats = rankguard.stats()
+        sys.stdout.write(f"{{is_old}} {{stats.verified}} {{stats.unverified}}\\n")
+        dist.destroy_process_group()
+        """
+    result = run_command(*torchrun(2), write_program(tmp_path, source), env=RAISE)
+    assert result.returncode == 0, result.stderr
+    lines = [f"{is_old} 0 {{'guard inactive': 2}}" for is_old in (False, True)]
+    assert sorted(result.stdout.splitlines()) == lines

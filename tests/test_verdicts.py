@@ -28,6 +28,7 @@ from tests.jobs import (
     write_program,
 )
 from tests.routes import payload, senders
+from tests.versions import GLOO_HAS_ALL_OPS
 
 
 def small(rank):
@@ -143,7 +144,7 @@ def test_a_misordered_all_to_all_of_strided_tensors_never_blames_the_strides(env
         except rankguard.RankOrderError:
             pass
 
-    if torch.__version__ < "2.8":
+    if not GLOO_HAS_ALL_OPS:
         pytest.skip("gloo has no all-to-all of lists")
     for rank in run_job(program, 3, fault="large", env=env):
         assert rank.kinds == ["order_mismatch"]
@@ -193,3 +194,15 @@ def test_a_workers_thread_is_guarded_after_the_worker_has_returned():
     ranks = run_job(program)
     assert [rank.stdout for rank in ranks] == [f"{[(0, 1)] * 3}\n"] * 2
     assert "3 calls verified, 0 not verified" in ranks[0].stderr
+
+
+@pytest.mark.parametrize(("env", "times"), [(RAISE, 1), (RAISE | BATCH, 0), ({}, 0)])
+def test_a_large_job_that_waits_at_each_call_is_told_once_about_batches(env, times):
+    def program(rank, start):
+        sys.modules["rankguard._audit.budget"].LARGE_JOB = 2
+        start()
+        for _ in range(8):
+            small(rank)
+
+    ranks = run_job(program, init=False, env=env)
+    assert sum(rank.stderr.count("RANKGUARD_BATCH=64") for rank in ranks) == times

@@ -10,6 +10,9 @@ SECONDS_PER_BYTE = 2e-9
 ROUNDS_SHARE = 0.035
 TAGS_SHARE = 0.01
 
+# From this many ranks, a verdict on every call takes the server milliseconds.
+LARGE_JOB = 64
+
 TICK_SECONDS = 1.0
 JOURNAL_BYTES = 64 << 20
 COLLECTION_BYTES = 64 << 20

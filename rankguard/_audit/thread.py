@@ -20,11 +20,16 @@ from rankguard._audit.respond import conclude
 from rankguard._audit.roster import Roster
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
+from rankguard._reporting import log
 from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 
 _JOIN_SECONDS = 1.0
+_ADVICE = (
+    "each call waits for its verdict, which in a job of this size is slow and loads the store."
+    " RANKGUARD_ACTION=raise with RANKGUARD_BATCH=64 waits once in 64 calls, and log never does."
+)
 
 # From a group, an op and a site. The callable tells whether this rank is the first to warn.
 WarnInactive = Callable[[GroupState, str, Site, Callable[[], bool]], None]
@@ -38,6 +43,7 @@ class Audit:
         self.longest_wait = budget.longest_wait(world_size)
         self._longest_grace = budget.longest_grace(world_size)
         self.has_missed_a_guard = False
+        self._advises = rank == 0 and world_size >= budget.LARGE_JOB
 
         def warn_inactive(record: Record, state: GroupState) -> None:
             self.has_missed_a_guard = True
@@ -79,6 +85,9 @@ class Audit:
         """Wait for the answer on a record that has a waiter. Returns whether it came."""
         waiter = record.waiter
         assert waiter is not None
+        if self._advises and reporter.settings.waits_at_each_call:
+            self._advises = False
+            log.notice("large_job", _ADVICE)
         if record.answer is None and not state.stalled and self._stopped is None:
             try:
                 # Peers with this rank's settings send their tags unasked.
