@@ -33,6 +33,10 @@ from rankguard._journal.host_digest import host_digests
 from rankguard._journal.plan import Plans
 from rankguard._text import byte_size
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.jobs import serve_store
+from tests.simulation import World
+
 GUARDS = {
     "log": {},
     "raise": {"action": "raise"},
@@ -51,7 +55,7 @@ def store_server():
     """A TCPStore in a process of its own, as under torchrun. Yields its port and its CPU clock."""
 
     def serve(pipe):
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        store = serve_store()
         pipe.send(store.port)
         while pipe.recv():
             pipe.send(time.process_time())
@@ -217,6 +221,33 @@ def store(rounds):
             price = budget.SECONDS_PER_MESSAGE + nbytes * budget.SECONDS_PER_BYTE
             seconds = (cpu_seconds() - started) / count
             show(byte_size(nbytes), f"{seconds * 1e6:.0f} us", f"{price * 1e6:.0f} us")
+
+
+@part
+def scale(rounds):
+    """The simulated protocol on a square mesh, each rank all-gathering in its row and column."""
+    show("Ranks", "Interval", "Server load", "Median delay", "Longest", "Memory at 100 calls/s")
+    for width in (8, 32, 128):
+        world = World(width * width, seed=0)
+        ranks = range(world.size)
+        groups = [world.new_group(ranks[at : at + width]) for at in ranks[::width]]
+        groups += [world.new_group(ranks[at::width]) for at in range(width)]
+        interval = budget.interval_after(4, 0, world.size)
+        pause, calls = interval / 4.3, 0
+        while world.now < max(3 * interval, 30):
+            for key in groups:
+                world.call(key)
+            calls += 2
+            world.run_until(world.now + pause)
+        load, ended = world.server_seconds / world.now, world.now
+        world.run_until(ended + 2 * interval)
+        outcomes = world.outcomes()
+        assert all(o.concluded and not (o.unverified or o.problems) for o in outcomes)
+        delays = [outcome.concluded - outcome.completed for outcome in outcomes]
+        peak = max(rank.peak_bytes for rank in world.ranks) * 100 / (calls / ended)
+        seconds = world.ranks[0].auditor.interval, statistics.median(delays), max(delays)
+        interval, *delay = (f"{value:.1f} s" for value in seconds)
+        show(f"{world.size:,}", interval, f"{load:.1%}", *delay, byte_size(round(peak)))
 
 
 @part

@@ -4,10 +4,9 @@ import argparse
 import gc
 import multiprocessing
 import os
-import shutil
 import signal
+import socket
 import sys
-import tempfile
 import time
 import traceback
 import warnings
@@ -46,7 +45,8 @@ ENDINGS = {
 
 def job(program, batch, size=2, seconds=HANG_SECONDS):
     """How the job ended. Its ranks leave through the interpreter's whole shutdown."""
-    folder, ranks = tempfile.mkdtemp(), []
+    ranks = []
+    listener = socket.create_server(("127.0.0.1", 0))
     sys.stdout.flush()
     for rank in range(size):
         if (pid := os.fork()) == 0:
@@ -57,17 +57,20 @@ def job(program, batch, size=2, seconds=HANG_SECONDS):
             if batch:
                 rankguard.enable(batch=batch)
             try:
-                dist.init_process_group(
-                    "gloo", f"file://{folder}/store", rank=rank, world_size=size
-                )
+                # Rank 0 hosts the store, which makes for the hardest exits.
+                address = listener.getsockname()
+                fd = listener.close() if rank else listener.detach()
+                store = dist.TCPStore(*address, size, is_master=not rank, master_listen_fd=fd)
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+                del store
                 program()
             except Exception:
                 traceback.print_exc()
                 os._exit(1)
             sys.exit(0)
         ranks.append(pid)
+    listener.close()
     statuses = {os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks}
-    shutil.rmtree(folder)
     if -signal.SIGALRM in statuses:
         return "hang"
     return "abort" if min(statuses) < 0 else "error" if max(statuses) else "clean"
@@ -87,8 +90,9 @@ def exits(scale):
 
 
 def resources():
+    rankguard.flush()
+    time.sleep(2.2)  # For the audit to let go of the calls that were never waited for.
     gc.collect()
-    time.sleep(0.2)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return {
         "KiB resident": resident >> 10,
@@ -118,7 +122,7 @@ def growth(step, count, batch):
         assert not rankguard.findings()
         dist.destroy_process_group()
 
-    return results.get() if job(program, batch, seconds=1800) == "clean" else None
+    return results.get() if job(program, batch, seconds=3600) == "clean" else None
 
 
 def stays_flat(name, step, count, batch=1):
@@ -138,7 +142,7 @@ def gathers(scale):
 
     count = round(100_000 * scale)
     return (
-        stays_flat("gathers", lambda index: gather(), count)
+        stays_flat("gathers", lambda index: gather(), 10 * count)
         & stays_flat("gathers in batches", lambda index: gather(), count, batch=64)
         & stays_flat("gathers never waited for", never_waited, count)
     )
