@@ -58,9 +58,8 @@ class Audit:
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
         self._ended = threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
-        self._ident: int | None = None
         # Not a `threading.Thread`: some programs join or count all of those before they go on.
-        _thread.start_new_thread(self._run, (roster,))
+        self._ident = _thread.start_new_thread(self._run, (roster,))
 
     def open(self, state: GroupState) -> None:
         self._unopened.append(state)
@@ -179,7 +178,6 @@ class Audit:
         self._auditor.leave(job_goes_on, now)
 
     def _run(self, roster: Roster) -> None:
-        self._ident = threading.get_ident()
         try:
             self._serve(roster)
         except OSError:
