@@ -199,12 +199,11 @@ def _register_worker_exit() -> None:
 
 
 def _at_exit() -> None:
-    error = None
     with log_internal_errors:
         if _lifecycle is not None:
-            error = _lifecycle.process_exiting()
+            _lifecycle.process_exiting()
         reporter.summarise()
-    if error is not None:
+    if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")
         exit_with_failure()
 

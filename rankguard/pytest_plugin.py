@@ -19,6 +19,7 @@ from rankguard._reporting.reader import ProcessReport, read_reports, report_path
 from rankguard._reporting.render import finding_lines, write_lines
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import SettingsError, load_settings, switched_off
+from rankguard._switch import stats
 from rankguard._text import plural
 
 _MARKER = "rankguard_expect"
@@ -117,7 +118,8 @@ class _Plugin:
         terminalreporter.write_line(line + ("" if totals["verified"] else "; nothing was checked"))
 
     def _what_is_new(self) -> Iterator[ProcessReport]:
-        reporter.save()  # For a job inside this very process.
+        stats()  # For a job inside this very process: it waits for the verdicts.
+        reporter.save()
         for path in report_paths(self._folder):
             status = os.stat(path)
             stamp = status.st_ino, status.st_mtime_ns, status.st_size

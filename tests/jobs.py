@@ -24,6 +24,7 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults
+from tests.versions import STORE_TAKES_A_SOCKET
 
 ROOT = Path(__file__).parent.parent
 LARGE = 4096  # The "large" fault misorders payloads of this many bytes or more.
@@ -56,8 +57,10 @@ class Rank:
 
 def serve_store(**options):
     """On IPv4 alone: otherwise it asks DNS for each client's name, which can take seconds."""
-    listener = socket.create_server(("127.0.0.1", 0))
     options |= {"is_master": True, "wait_for_workers": False}
+    if not STORE_TAKES_A_SOCKET:
+        return dist.TCPStore("127.0.0.1", 0, **options)
+    listener = socket.create_server(("127.0.0.1", 0))
     return dist.TCPStore(*listener.getsockname(), master_listen_fd=listener.detach(), **options)
 
 

@@ -497,3 +497,32 @@ def test_a_gather_in_a_callback_is_no_crossing_whichever_thread_runs_it():
             future.then(lambda _: routes.as_list(payload(rank))).wait()
 
     assert_clean(run_job(program), verified=4)
+
+
+def changing_gathers(rank):
+    for step in range(3):
+        routes.flat(payload(rank) + step)
+
+
+@pytest.mark.parametrize("env", [{}, RAISE])
+def test_one_rank_may_coalesce_reduce_scatters_that_another_makes_singly(env):
+    def program(rank):
+        with dist._coalescing_manager() if rank else contextlib.nullcontext():
+            for _ in range(2):
+                dist.reduce_scatter_tensor(torch.empty(2), torch.rand(4))
+        changing_gathers(rank)
+
+    assert_clean(run_job(program, env=env))
+
+
+def test_in_debug_mode_one_rank_may_call_its_backend_itself():
+    def program(rank, start):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        start()
+        group = dist.group.WORLD._get_backend(torch.device("cpu")) if rank else dist.group.WORLD
+        group.allgather([empty_slots(payload(rank))], [payload(rank)]).wait()
+        changing_gathers(rank)
+
+    ranks = run_job(program, init=False)
+    assert_clean(ranks)
+    assert [rank.stats.verified for rank in ranks] == [3, 3]

@@ -116,3 +116,38 @@ def test_the_plugin_is_not_loaded_unasked_and_says_when_it_checked_nothing(pytes
     pytester.runpytest_subprocess(*quick, timeout=60).assert_outcomes(passed=1)
     result = pytester.runpytest_subprocess(*quick, "-p", "rankguard.pytest_plugin", timeout=60)
     result.stdout.fnmatch_lines(["rankguard: 0 calls verified*nothing was checked"])
+
+
+def test_a_job_in_pytests_own_process_fails_the_test_that_made_the_call(pytester):
+    pytester.makepyfile(
+        """
+        import multiprocessing, pytest, torch, torch.distributed as dist, rankguard
+
+        def gather(rank):
+            with rankguard.label(rank):
+                dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
+
+        def peer(store):
+            rankguard.enable(ignore="label_mismatch")
+            dist.init_process_group("gloo", store, rank=1, world_size=2)
+            gather(1)
+            dist.barrier()
+
+        @pytest.fixture(scope="session")
+        def job(tmp_path_factory):
+            store = f"file://{tmp_path_factory.mktemp('job')}/store"
+            (other := multiprocessing.get_context("fork").Process(None, peer, args=[store])).start()
+            dist.init_process_group("gloo", store, rank=0, world_size=2)
+            yield
+            dist.barrier()
+            dist.destroy_process_group()
+            other.join()
+
+        def test_guilty(job): gather(0)
+
+        def test_innocent(job): rankguard.flush()
+        """
+    )
+    options = "-v", "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
+    result = pytester.runpytest_subprocess(*options, timeout=120)
+    result.stdout.fnmatch_lines(["*test_guilty FAILED*", "*test_innocent PASSED*"])

@@ -1,5 +1,6 @@
 """Ranks find each other, whoever is late, unguarded or restarted."""
 
+import contextlib
 import gc
 import os
 import shutil
@@ -387,3 +388,36 @@ def test_a_rank_of_the_first_release_costs_only_verdicts(old_rank, tmp_path):
     assert result.returncode == 0, result.stderr
     lines = [f"{is_old} 0 {{'guard inactive': 2}}" for is_old in (False, True)]
     assert sorted(result.stdout.splitlines()) == lines
+
+
+def test_after_sends_and_receives_a_late_enable_still_finds_mistakes():
+    def program(rank):
+        dist.monitored_barrier()
+        rankguard.enable()
+        with rankguard.label(rank == 0):
+            routes.flat(payload(rank))
+        for step in range(3):
+            routes.flat(payload(rank) + step)
+            rankguard.flush()
+        dist.barrier()
+        routes.flat(payload(rank).view(torch.int32) if rank else payload(rank))
+
+    for rank in run_job(program, 3, unguarded=range(3)):
+        assert rank.kinds == ["label_mismatch", "dtype_mismatch"]
+        assert (rank.stats.verified, rank.stats.unverified) == (5, {})
+
+
+def test_a_failed_init_lets_go_of_the_store():
+    def program(rank, start):
+        def attempt(port):
+            store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+            with contextlib.suppress(RuntimeError):  # Its peer never comes.
+                timeout = timedelta(seconds=0.5)
+                dist.init_process_group("gloo", store=store, rank=0, world_size=2, timeout=timeout)
+            return store.port
+
+        port = attempt(0)
+        gc.collect()
+        return attempt(port) == port
+
+    assert run_job(program, 1, init=False)[0].value

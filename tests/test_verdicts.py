@@ -1,5 +1,6 @@
 """When a verdict comes, and that every call gets exactly one."""
 
+import logging
 import os
 import signal
 import sys
@@ -206,3 +207,60 @@ def test_a_large_job_that_waits_at_each_call_is_told_once_about_batches(env, tim
 
     ranks = run_job(program, init=False, env=env)
     assert sum(rank.stderr.count("RANKGUARD_BATCH=64") for rank in ranks) == times
+
+
+@pytest.mark.parametrize("late", range(3))
+@pytest.mark.parametrize(("env", "gather"), [(REPAIR, routes.flat), ({}, routes.to_root)])
+def test_a_rank_may_be_later_than_the_audit_waits_for_a_lost_one(env, gather, late):
+    def program(rank):
+        sys.modules["rankguard._audit.budget"].lost_after = lambda interval: 1.5
+        time.sleep(4 * (rank == late))
+        slots = gather(payload(rank))
+        return slots and senders(slots)
+
+    first = run_job(program, 3, fault="miswired", env=env)[0]
+    assert [f.recovered_ranks for f in first.findings] == [(0, 2, 1)]
+    assert first.value == ((0, 1, 2) if env else (0, 2, 1))
+
+
+def test_disable_does_not_lose_an_error_in_a_part_batch():
+    def program(rank):
+        with rankguard.label(rank):
+            small(rank)
+        rankguard.disable()
+
+    with pytest.raises(AssertionError, match=r"exit statuses \{0: 1, 1: 1\}"):
+        run_job(program, env=RAISE | BATCH)
+
+
+def test_a_logging_handler_that_waits_for_the_program_hangs_nobody():
+    def program(rank):
+        step = threading.RLock()
+
+        class Handler(logging.Handler):
+            def emit(self, record):
+                with step:
+                    pass
+
+        logging.getLogger().addHandler(Handler())
+        sys.modules["rankguard._switch"]._lifecycle._calls.job.audit.longest_wait = 1
+        with step:
+            routes.flat(torch.ones(2, 3) if rank else torch.ones(3, 2))
+            rankguard.flush()
+        await_condition(lambda: "shape_mismatch" in logged())
+        await_condition(lambda: threading.active_count() == 1)
+
+    assert [rank.kinds for rank in run_job(program, timeout=30)] == [["shape_mismatch"]] * 2
+
+
+def test_a_member_that_has_destroyed_its_group_still_answers():
+    def program(rank):
+        sys.modules["rankguard._switch"]._lifecycle._calls.job.audit.longest_wait = 100
+        for group in [dist.new_group() for _ in range(6)]:  # Each rank collects for some.
+            routes.as_list(payload(rank), group)
+            time.sleep(0.1 * rank)
+            dist.destroy_process_group(group)
+        dist.barrier()
+
+    ranks = run_job(program, env=lambda rank: {} if rank else {"RANKGUARD_OPS": "scatter"})
+    assert (ranks[1].findings, sum(ranks[1].stats.unverified.values())) == ([], 6)

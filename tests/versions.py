@@ -11,6 +11,7 @@ FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 GLOO_HAS_ALL_OPS = torch.__version__ >= "2.8"
 GLOO_CAN_BE_LAZY = "lazy_init" in dist.ProcessGroupGloo.create_device.__doc__
 REDUCE_OP_IS_VISIBLE = torch.__version__ >= "2.8"
+STORE_HAS_QUEUES = hasattr(dist.Store, "queue_pop")
+STORE_TAKES_A_SOCKET = torch.__version__ >= "2.8"
 
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
-STORE_HAS_QUEUES = hasattr(dist.Store, "queue_pop")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
 from rankguard._audit.collector import Collector
 from rankguard._audit.member import Member, Outcomes
@@ -16,7 +17,8 @@ from rankguard._audit.peers import Mailbox, Peers
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record, State
 
-_MOST_HELD_SECTIONS = 1 << 16
+_MOST_HELD_SECTIONS = 1 << 14
+_MOST_DROPPED_KEYS = 1024
 
 
 class Scope(enum.IntEnum):
@@ -59,8 +61,9 @@ class Auditor:
         self._peers, self._outcomes = Peers(mailbox, rank, world_size), outcomes
         self._parts: dict[str, _Part] = {}
         self._busy: dict[Member, None] = {}
-        # Mail about groups that this rank has not made yet, with when it came and from whom.
-        self._held: deque[tuple[float, int, Section]] = deque(maxlen=_MOST_HELD_SECTIONS)
+        # Mail about groups that this rank has not made yet, and its senders.
+        self._held: deque[tuple[int, Section]] = deque(maxlen=_MOST_HELD_SECTIONS)
+        self._dropped: deque[str] = deque(maxlen=_MOST_DROPPED_KEYS)
         self._settlements: list[Settlement] = []
         self._store_users: set[int] = set()
         self._on_store_free: Callable[[], object] | None = None
@@ -78,8 +81,8 @@ class Auditor:
         for rank in self._peers.departed.keys() & part.group_ranks.keys():
             part.collector.on_departure(part.group_ranks[rank], now)
         held, self._held = self._held, deque(maxlen=_MOST_HELD_SECTIONS)
-        for came, sender, section in held:
-            self._receive(sender, [section], came)
+        for sender, section in held:
+            self._receive(sender, [section], now)
         self._note_if_all_started()
 
     def drop(self, state: GroupState, reason: str, now: float) -> None:
@@ -89,6 +92,7 @@ class Auditor:
             self._exchange_with_self(now)
             part.member.abandon(reason)
             del self._parts[state.key]
+            self._dropped.append(state.key)
 
     def notice(self, state: GroupState, now: float) -> None:
         """The program has launched a call that someone is waiting for."""
@@ -131,7 +135,7 @@ class Auditor:
 
     def abandon(self, reason: str, unopened: Iterable[GroupState] = ()) -> None:
         """Count each completed call that is still open with `reason`. It does not use the store."""
-        members = [part.member for part in self._parts.values()]
+        members = [part.member for part in list(self._parts.values())]
         for member in members + [Member(s, self._peers, self._outcomes) for s in unopened]:
             member.abandon(reason)
 
@@ -161,6 +165,7 @@ class Auditor:
                 self._busy = {member: None for member in self._busy if member.advance(now)}
             if not (sections := self._peers.take_own()):
                 return
+            self._peers.flush()  # Our own verdicts may run the program's logging handlers.
             self._receive(self._peers.rank, sections, now)
 
     def _receive(self, sender: int, sections: list[Section], now: float) -> None:
@@ -168,7 +173,7 @@ class Auditor:
             if not key:
                 self._on_process_event(kind, sender, rows[0], now)
             elif (part := self._parts.get(key)) is None:
-                self._held.append((now, sender, (kind, key, rows)))
+                self._on_unknown_group(sender, (kind, key, rows))
             elif kind in _TO_COLLECTOR:
                 _TO_COLLECTOR[kind](part.collector, part.group_ranks[sender], rows, now)
             elif kind == messages.ASK:
@@ -176,6 +181,17 @@ class Auditor:
                 self._busy[part.member] = None
             else:
                 part.member.on_answers(kind, rows, now)
+
+    def _on_unknown_group(self, sender: int, section: Section) -> None:
+        kind, key, rows = section
+        if key not in self._dropped:
+            self._held.append((sender, section))
+            return
+        for number, *_ in rows:
+            if kind == messages.ASK:
+                self._peers.post(sender, messages.BLANK, key, (number,))
+            elif kind in (messages.SUMMARY, messages.TAG, messages.WANT):
+                self._peers.post(sender, messages.FAILED, key, (number, reasons.TAGS_LOST))
 
     def _on_process_event(self, kind: int, sender: int, row: Row, now: float) -> None:
         if kind == messages.STORE_CLOSING:
@@ -199,12 +215,10 @@ class Auditor:
         for part in self._parts.values():
             part.member.tick(now, lost_before)
             part.collector.tick(lost_before)
-        while self._held and self._held[0][0] < lost_before:
-            self._held.popleft()
         self._note_if_all_started()
 
     def _post_round(self, now: float) -> None:
-        exchanges: set[tuple[int, int]] = set()
+        exchanges: set[tuple[bool, int]] = set()
         nbytes = 0
         for part in self._parts.values():
             member = part.member

@@ -9,13 +9,16 @@ from xxhash import xxh3_64_intdigest
 from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
 from rankguard._audit.answers import Failure
-from rankguard._audit.messages import Row, encode
+from rankguard._audit.messages import Known, Row, encode
 from rankguard._audit.peers import Peers
 from rankguard._audit.summaries import MODULUS
 from rankguard._audit.tags import WINDOW, Tag, deal
 from rankguard._call import PATTERNS, SCATTER, Group, Pattern
 
+Form = tuple[str, int]
+
 _MOST_SITES = 8
+_MOST_EARLY_TAGS = 1 << 16
 _SUMMARISED, _TAGGED = 1, 2
 
 
@@ -28,10 +31,12 @@ def usual_collector(key: str, size: int) -> int:
 class _Collection:
     """What has come in about one call."""
 
+    form: Form
     pattern: Pattern
     opened: float
     heard: bytearray  # For each member: 0, `_SUMMARISED` or `_TAGGED`.
     unheard: int
+    due_since: float | None = None  # When all its senders were known to have launched it.
     summaries: int = 0
     balance: int = 0
     sites: dict[bytes, int] = field(default_factory=dict)
@@ -59,12 +64,13 @@ class Collector:
         return not self._open
 
     def on_summaries(self, sender: int, rows: list[Row], now: float) -> None:
-        for number, pattern, summary, site in rows:
-            call = self._collection(number, pattern, sender, now)
+        for number, form, summary, site in rows:
+            call = self._collection(number, form, sender, now)
             if call is not None and not call.heard[sender]:
                 call.heard[sender] = _SUMMARISED
                 call.unheard -= 1
                 call.summaries += 1
+                call.due_since = call.due_since or now
                 call.balance += summary
                 if call.sites.get(site, sender) >= sender:
                     call.sites[site] = sender
@@ -72,8 +78,8 @@ class Collector:
                     self._advance(number, call, now)
 
     def on_tags(self, sender: int, rows: list[Row], now: float) -> None:
-        for number, pattern, wants_answer, tag in rows:
-            call = self._collection(number, pattern, sender, now)
+        for number, form, wants_answer, tag in rows:
+            call = self._collection(number, form, sender, now)
             if call is None or call.heard[sender] == _TAGGED:
                 continue
             if not call.heard[sender]:
@@ -94,9 +100,11 @@ class Collector:
                 self._fail(number, call, Failure(reasons.PEER_UNREADABLE))
 
     def on_wants(self, sender: int, rows: list[Row], now: float) -> None:
-        for number, pattern, has_arrived, urgent in rows:
-            if (call := self._collection(number, pattern, sender, now)) is not None:
-                self._chase(number, call, has_arrived, urgent)
+        for number, form, known, urgent in rows:
+            if (call := self._collection(number, form, sender, now)) is not None:
+                if known == Known.LAUNCHED:
+                    call.due_since = call.due_since or now
+                self._chase(number, call, known >= Known.STARTED, urgent)
 
     def on_departure(self, member: int, now: float) -> None:
         self._departed.add(member)
@@ -109,15 +117,20 @@ class Collector:
 
     def tick(self, lost_before: float) -> None:
         self._finished_earlier, self._finished = self._finished, {}
-        for number, call in list(self._open.items()):
-            if call.opened < lost_before:
+        # A call that no rank has completed may be waiting for one that is merely late.
+        surplus = len(self._open) - max(_MOST_EARLY_TAGS // self._group.size, 64)
+        for index, (number, call) in enumerate(list(self._open.items())):
+            if call.due_since is None and index >= surplus:
+                if call.opened < lost_before:
+                    self._chase(number, call, has_arrived=False, urgent=False)
+            elif (call.due_since or call.opened) < lost_before:
                 self._fail(number, call, Failure(reasons.TAGS_LOST))
 
-    def _collection(self, number: int, name: str, sender: int, now: float) -> _Collection | None:
+    def _collection(self, number: int, form: Form, sender: int, now: float) -> _Collection | None:
         """The call's collection. If the call is over: None, and `sender` is told of a failure."""
         call = self._open.get(number)
         if call is not None:
-            if call.pattern.name == name:
+            if call.form == form:
                 return call
             self._fail(number, call, Failure(reasons.OUT_OF_STEP))
         for finished in (self._finished, self._finished_earlier):
@@ -126,7 +139,7 @@ class Collector:
                     self._tell(sender, messages.FAILED, (number, *failure))
                 return None
         size = self._group.size
-        call = self._open[number] = _Collection(PATTERNS[name], now, bytearray(size), size)
+        call = self._open[number] = _Collection(form, PATTERNS[form[0]], now, bytearray(size), size)
         return call
 
     def _senders(self, call: _Collection) -> range:

@@ -11,7 +11,7 @@ from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
 from rankguard._audit.answers import Answer, Balanced, Failure, Tags
 from rankguard._audit.collector import usual_collector
-from rankguard._audit.messages import Row, decode
+from rankguard._audit.messages import Known, Row, decode
 from rankguard._audit.peers import Peers
 from rankguard._audit.summaries import can_summarise, summarise
 from rankguard._audit.tags import WINDOW, make_tag
@@ -42,8 +42,8 @@ class _Entry:
     record: Record
     collector: int  # A global rank.
     posted: _Posted = _Posted.NOTHING
-    posted_at: float | None = None  # When a round first came to it.
-    wanted: tuple[bool, bool] | None = None  # With what proof and urgency it was asked after.
+    posted_at: float | None = None  # When a round first found its output read.
+    wanted: tuple[int, bool] | None = None  # With what proof and urgency it was asked after.
 
 
 class _Duty(NamedTuple):
@@ -65,8 +65,9 @@ class Member:
         self._duties: dict[int, _Duty] = {}
         self._early_answers: dict[int, Answer] = {}
         self._absence: Failure | None = None
-        # The last round's exchanges, each a message and its reply, and their bytes.
-        self.round_exchanges: set[tuple[int, int]] = set()
+        # The last round's exchanges, each a message and its reply, as whether the collector began
+        # it and who that is; and their bytes.
+        self.round_exchanges: set[tuple[bool, int]] = set()
         self.round_bytes = 0
 
     def records(self, now: float) -> list[Record]:
@@ -89,7 +90,7 @@ class Member:
             self._duties[record.number] = duty._replace(urgent=True, wants_answer=True)
 
     def on_asks(self, collector: int, rows: list[Row], now: float) -> None:
-        self.round_exchanges.add((messages.ASK, collector))
+        self.round_exchanges.add((True, collector))
         for number, needs_tag, urgent in rows:
             duty = self._duties.get(number) or _Duty(None, False, now, urgent)
             needs_tag, urgent = needs_tag or duty.needs_tag, urgent or duty.urgent
@@ -145,13 +146,15 @@ class Member:
         self.round_bytes = 0  # What someone waited for is not paced.
         self.advance(now, in_round=True)
         for entry in list(self._entries.values()):
-            if entry.record.state is State.IN_FLIGHT or entry.record.answer is not None:
+            record = entry.record
+            if record.state is State.IN_FLIGHT or record.answer is not None:
                 continue
-            if entry.posted_at is None:
+            # A device may wait for a late rank for as long as it likes.
+            if entry.posted_at is None and (record.held is None or peek(record.held) is not None):
                 entry.posted_at = now
             if not entry.posted:
                 self._post(entry, needs_tag=False)
-            elif entry.posted_at < overdue_before:
+            elif entry.posted_at is not None and entry.posted_at < overdue_before:
                 self._want(entry, urgent=False)
 
     def tick(self, now: float, lost_before: float) -> None:
@@ -230,13 +233,13 @@ class Member:
         if not self._can_reach(entry):
             return False
         if summary is not None:
-            row: Row = record.number, pattern.name, summary, plan.site.signature
+            row: Row = record.number, plan.form, summary, plan.site.signature
             self._send(entry, messages.SUMMARY, row, _SUMMARY_BYTES)
             entry.posted = _Posted.SUMMARY
             return True
         if plan.route.sends(plan.group.rank):
             tag = make_tag(plan, state.origin, sent) if sent else None
-            row = record.number, pattern.name, record.state is not State.CLOSED, tag
+            row = record.number, plan.form, record.state is not State.CLOSED, tag
             # A scatter's root speaks for each receiver, who gets a window of the digests.
             nbytes = min(len(sent or b""), 8 * WINDOW) if pattern.rooted else 3 * len(sent or b"")
             self._send(entry, messages.TAG, row, _TAG_BYTES + nbytes)
@@ -248,17 +251,18 @@ class Member:
         """Returns False while the device has yet to show whether the bytes have arrived."""
         record = entry.record
         is_read = record.held is None or peek(record.held) is not None
-        wanted = self.state.all_arrived or record.has_arrived, urgent
+        known = Known.STARTED if self.state.all_arrived else Known.NOTHING
+        wanted = int(Known.LAUNCHED if record.has_arrived else known), urgent
         is_news = entry.wanted is None or wanted[0] > entry.wanted[0] or urgent > entry.wanted[1]
         if is_news and record.state is not State.CLOSED and self._can_reach(entry):
             entry.wanted = wanted
-            row = record.number, record.plan.route.pattern.name, *wanted
+            row = record.number, record.plan.form, *wanted
             self._send(entry, messages.WANT, row, _SUMMARY_BYTES)
         return is_read
 
     def _send(self, entry: _Entry, kind: int, row: Row, nbytes: int) -> None:
         self._peers.post(entry.collector, kind, self.state.key, row)
-        self.round_exchanges.add((messages.SUMMARY, entry.collector))
+        self.round_exchanges.add((False, entry.collector))
         self.round_bytes += nbytes
 
     def _can_reach(self, entry: _Entry) -> bool:
@@ -284,6 +288,8 @@ class Member:
                 self.state.explanation = answer.explanation
                 self._outcomes.warn_inactive(record, self.state)
                 self.state.refuse(*answer)
+            elif type(answer) is Failure and answer.reason == reasons.OUT_OF_STEP:
+                self.state.slip_at(record.number)
             record.answer = answer
             if (waiter := record.waiter) is not None:
                 waiter.put(None)
@@ -292,7 +298,8 @@ class Member:
     def _conclude_if_ready(self, entry: _Entry) -> bool:
         """Returns False while the record has its answer, but its device has yet to deliver."""
         record = entry.record
-        # The program sets the waiter before this state, and clears it after the next.
+        # The program sets the waiter before this state and clears it after the next, so the state
+        # is read on both sides of it.
         is_ours = record.state is State.MEASURED and record.waiter is None
         if is_ours and record.state is State.MEASURED and record.answer is not None:
             if peek(record.held) is None:

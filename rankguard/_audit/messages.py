@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import marshal
 import zlib
 from collections.abc import Iterator
@@ -11,10 +12,10 @@ from typing import Any
 WIRE_VERSION = 2
 
 # From a member to the call's collector. Each row starts with the call's number.
-SUMMARY = 0  # Its pattern's name, its summary, and its site's signature.
-TAG = 1  # Its pattern's name, whether the member wants an answer, and its tag or None.
+SUMMARY = 0  # Its form, its summary, and its site's signature.
+TAG = 1  # Its form, whether the member wants an answer, and its tag or None.
 BLANK = 2  # Nothing more: the member was asked about a call of which it has no record.
-WANT = 3  # Its pattern's name, whether its bytes have arrived, and whether someone is waiting.
+WANT = 3  # Its form, how much is `Known`, and whether someone is waiting.
 # From the collector to a member, likewise.
 ASK = 4  # Whether only a tag will do, and whether someone is waiting.
 BALANCED = 5  # The fields of `Balanced`.
@@ -24,6 +25,15 @@ FAILED = 7  # The fields of `Failure`.
 LEAVING = 8  # Whether the job goes on without this rank's guard. It is that guard's last word.
 STORE_CLOSING = 9
 SETTLED = 10  # The reply: this rank needs the store no longer.
+
+
+class Known(enum.IntEnum):
+    """What a member knows of a call's senders. It travels as a plain integer."""
+
+    NOTHING = 0
+    STARTED = 1  # They have announced themselves, if they ever will.
+    LAUNCHED = 2  # Their bytes have arrived.
+
 
 Row = tuple[Any, ...]
 Section = tuple[int, str, list[Row]]

@@ -42,11 +42,17 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
     plan, held, answer = record.plan, peek(record.held), record.answer
     assert held is not None
     assert answer is not None
-    verdict = judge(plan, peek(record.sent), held, answer, state.origin)
+    verdict = judge(plan, peek(record.sent), held, answer, state.origin_for(record.number))
+    if state.origin and isinstance(answer, Tags) and answer.origin != state.origin:
+        state.confirm_numbering(held, not verdict.unverified)
     for problem in verdict.problems:
         _respond(record, state, problem, outputs)
     sites = _sites_in(answer, record, state)
-    if sites and (crossed := state.crossings.see(plan, record.number, sites)):
+    if (
+        sites
+        and state.origin_for(record.number) is not None
+        and (crossed := state.crossings.see(plan, record.number, sites))
+    ):
         _respond(record, state, crossed)
 
     if verdict.unverified:
@@ -105,7 +111,7 @@ def _respond(
         record.early = finding
     stands = reporter.report(finding, plan.site, serial=record.serial)
     if stands and problem.severity == "error" and action != "log" and not repaired:
-        state.error = state.error or error_for(finding)
+        state.raise_later(error_for(finding))
 
 
 def _repair(problem: Problem, outputs: Parts) -> bool:

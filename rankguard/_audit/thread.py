@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any, cast
 
 from rankguard import _reasons as reasons
 from rankguard._audit import budget
@@ -53,8 +54,9 @@ class Audit:
         self._auditor = Auditor(roster, rank, world_size, outcomes)
         self._commands: deque[Callable[[float], object]] = deque()  # Each takes the time.
         self._unopened: deque[GroupState] = deque()
+        self._noticed: set[GroupState] = set()  # So that a stuck thread's commands do not pile up.
         self._waits: set[threading.Event] = set()  # They all end when the thread does.
-        self._admitted_bytes = self._released_bytes = 0  # Each has one writer.
+        self._admitted_bytes = self._released_bytes = 0  # By the program, and by the thread.
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
         self._ended = threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
@@ -62,9 +64,10 @@ class Audit:
         self._ident = _thread.start_new_thread(self._run, (roster,))
 
     def open(self, state: GroupState) -> None:
-        self._unopened.append(state)
-        self._connection.wake()
-        if self._stopped is not None:
+        if self._stopped is None:
+            self._unopened.append(state)
+            self._connection.wake()
+        if self._stopped is not None:  # It may have stopped meanwhile.
             state.refuse(self._stopped)
 
     @property
@@ -78,7 +81,9 @@ class Audit:
 
     def notice(self, state: GroupState) -> None:
         """A call has been launched that this rank, or another, will wait for."""
-        self._command(partial(self._auditor.notice, state))
+        if state not in self._noticed:
+            self._noticed.add(state)
+            self._command(partial(self._notice, state))
 
     def await_answer(self, record: Record, state: GroupState, seconds: float) -> bool:
         """Wait for the answer on a record that has a waiter. Returns whether it came."""
@@ -114,13 +119,14 @@ class Audit:
         """Also wait, less long, for the calls that may have completed without their peers."""
         through = {state: state.launched for state in states}
         self.settle({state: last for state, last in through.items() if not state.has_failed})
-        self._settle(through, scope, self._longest_grace)
+        healthy = {state: last for state, last in through.items() if not state.stalled}
+        self._settle(healthy, scope, self._longest_grace)
 
     def drop(self, states: list[GroupState]) -> None:
         self.flush(states, Scope.COLLECTED)
         for state in states:
             self._command(partial(self._auditor.drop, state, reasons.TAGS_LOST))
-        self._settle(dict.fromkeys(states, 0), Scope.ARRIVED, _JOIN_SECONDS)
+        self._settle({s: 0 for s in states if not s.stalled}, Scope.ARRIVED, _JOIN_SECONDS)
 
     def stop(self, states: list[GroupState], job_goes_on: bool, hosts_store: bool) -> None:
         """Settle what is open, count what cannot be, and end the thread."""
@@ -170,6 +176,10 @@ class Audit:
             self._commands.append(command)
             self._connection.wake()
 
+    def _notice(self, state: GroupState, now: float) -> None:
+        self._noticed.discard(state)
+        self._auditor.notice(state, now)
+
     def _release(self, record: Record) -> None:
         self._released_bytes += record.plan.record_bytes
 
@@ -192,6 +202,7 @@ class Audit:
                 self._abandon()
             with log_internal_errors:
                 self._connection.close()
+            _stay_unlisted()
             self._ended.set()
             for done in list(self._waits):
                 done.set()
@@ -199,6 +210,7 @@ class Audit:
     def _serve(self, roster: Roster) -> None:
         seconds = 0.0
         while self._stopped is None:
+            _stay_unlisted()
             mail = roster.receive(seconds)
             now = time.monotonic()
             commands = [self._commands.popleft() for _ in range(len(self._commands))]
@@ -212,5 +224,13 @@ class Audit:
 
     def _abandon(self) -> None:
         reason = self._stopped or reasons.TAGS_LOST
-        with self._turn:
-            self._auditor.abandon(reason, list(self._unopened))
+        if self._turn.acquire(timeout=_JOIN_SECONDS):  # A logging handler may be holding it.
+            try:
+                self._auditor.abandon(reason, list(self._unopened))
+            finally:
+                self._turn.release()
+
+
+def _stay_unlisted() -> None:
+    """`logging` enters the calling thread in the list of `threading`, which fails to join it."""
+    cast(Any, threading)._active.pop(threading.get_ident(), None)

@@ -23,10 +23,8 @@ def reduce_samples(samples: Sequence[bytes], reduce_op: str) -> tuple[bytes, byt
     columns = list(zip(*(array("d", row) for row in samples), strict=True))
     values = map({"MIN": min, "MAX": max}.get(reduce_op, sum), columns)
     magnitudes = [sum(map(abs, column)) for column in columns]
-    if reduce_op in (
-        "MIN",
-        "MAX",
-    ):  # Nothing is added up. A NaN must still show, and `max` hides it.
+    if reduce_op in ("MIN", "MAX"):
+        # Nothing is added up. A NaN must still show, and `max` hides it.
         pairs = zip(magnitudes, columns, strict=True)
         magnitudes = [total if math.isnan(total) else max(map(abs, c)) for total, c in pairs]
     return array("d", values).tobytes(), array("d", magnitudes).tobytes()

@@ -17,18 +17,20 @@ from rankguard._journal.plan import Plan
 _SOUND = {alike: Verdict(indistinguishable=alike) for alike in (False, True)}
 
 
-def judge(plan: Plan, sent: bytes | None, held: bytes, answer: Answer, origin: int = 0) -> Verdict:
+def judge(
+    plan: Plan, sent: bytes | None, held: bytes, answer: Answer, origin: int | None = 0
+) -> Verdict:
     """The verdict on a call, from this rank's digests or samples and its collector's answer.
 
     `origin` is the group's. If the senders have another, their tags may be of another call, so
-    they can confirm this one but not fault it.
+    they count only if they account for all of this one's data.
     """
     if isinstance(answer, Balanced):
         assert sent is not None
         return _SOUND[_is_one_digest(held + sent)]
     if isinstance(answer, Tags):
         verdict = _judge_by_tags(plan, answer, held)
-        if answer.origin == origin or not verdict.problems:
+        if (origin is not None and answer.origin == origin) or _identifies_the_call(verdict):
             return verdict
         answer = Failure(reasons.OUT_OF_STEP)
     problem = check_own_slot(plan, sent, held) if sent else None
@@ -52,6 +54,12 @@ def _judge_by_tags(plan: Plan, tags: Tags, held: bytes) -> Verdict:
         problems.append(wrong)
     alike = _is_one_digest(b"".join(tags.windows) or tags.digests)
     return Verdict(problems, indistinguishable=alike) if problems else _SOUND[alike]
+
+
+def _identifies_the_call(verdict: Verdict) -> bool:
+    kinds = {problem.kind for problem in verdict.problems}
+    is_telling = not (verdict.unverified or verdict.indistinguishable)
+    return not kinds or (is_telling and kinds <= {"order_mismatch", "label_mismatch"})
 
 
 def _is_one_digest(digests: bytes) -> bool:

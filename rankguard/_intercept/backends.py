@@ -57,7 +57,10 @@ def device_types_of(group: Any) -> list[str]:
 
 
 def backend_of(group: Any, device_type: str) -> Any:
-    backend = group._get_backend(torch.device(device_type))
+    return unwrapped(group._get_backend(torch.device(device_type)))
+
+
+def unwrapped(backend: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from rankguard import _reasons as reasons
 from rankguard._context import holding, unguarded
+from rankguard._intercept.backends import unwrapped
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.ops import OPS
@@ -46,7 +47,7 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
         def numbered(*args: Any, **kwargs: Any) -> Any:
             launch = Launch(inner, args, kwargs, lambda work: work)
             try:
-                launch() if unguarded.get() else listener.raw_collective(args[0], launch)
+                launch() if unguarded.get() else listener.raw_collective(unwrapped(args[0]), launch)
                 return launch.results[0]
             except Exception as error:
                 result = launch.finish(error)

@@ -62,7 +62,13 @@ def _creating(listener: GroupListener) -> Wrapper:
         is_default = given.get("group_desc") == "default_pg" and not dist.is_initialized()
         if is_default:
             listener.job_starting(given["store"], int(given["group_rank"]), int(size))
-        result = wrapped(*args, **kwargs)
+        try:
+            result = wrapped(*args, **kwargs)
+        except BaseException:
+            if is_default:  # Another attempt may need the store's port.
+                with log_internal_errors:
+                    listener.group_ending(None, may_raise=False)
+            raise
         if isinstance(group := result[0], dist.ProcessGroup):
             with log_internal_errors:
                 if is_default or (dist.is_initialized() and given["store"] is default_store()):

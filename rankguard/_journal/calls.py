@@ -144,7 +144,7 @@ class CallGuard:
             for unread in (entry, *earlier):  # The program may change these outputs from now on.
                 unread.drop_outputs(reason_for(error))
             raise
-        if may_raise and entry.state.error is not None:
+        if may_raise and reporter.unraised:
             entry.state.raise_if_due()
 
     def _complete_if_implied(self, earlier: InFlight, entry: InFlight) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from typing import Any
@@ -13,7 +14,10 @@ from rankguard._finding import RankGuardError
 from rankguard._intercept.launch import Launch
 from rankguard._journal.plan import Plans
 from rankguard._journal.record import Record
+from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
+
+_CALLS_TO_CONFIRM = 3
 
 
 class GroupState:
@@ -27,6 +31,8 @@ class GroupState:
         self.on_device = False  # Whether its calls run in order on a stream, behind the host.
         # The backend's own count of calls when ours began. Equal origins prove equal numbering.
         self.origin = 0
+        self._confirmed: set[bytes] = set()
+        self._slipped_at: float = math.inf
 
         self.plans = Plans(group)
         self.lock = threading.RLock()  # Held around a launch, so that numbers follow its order.
@@ -41,13 +47,30 @@ class GroupState:
         self.launch_awaited = False  # A peer has asked for a call that is not yet launched.
         self.stalled = False  # A wait for a verdict ran out, and none has come since.
         self.has_failed = False
-        self.error: RankGuardError | None = None  # It waits here until the program can be stopped.
         self._launching = False
         self._faulty_lines: set[str] = set()
 
     def refuse(self, reason: str, explanation: str = "") -> None:
         if self.refusal is None:
             self.explanation, self.refusal = explanation, reason
+
+    def slip_at(self, number: int) -> None:
+        """The ranks' calls of this number are not one call, so later ones may not be either."""
+        self._slipped_at = min(self._slipped_at, number)
+        self.refuse(reasons.OUT_OF_STEP)
+
+    def origin_for(self, number: int) -> int | None:
+        """None if the call may be compared with another on the peers, whatever their origin."""
+        return self.origin if number < self._slipped_at else None
+
+    def confirm_numbering(self, held: bytes, is_verified: bool) -> None:
+        """Take in a call whose senders' origins differ, as they do after a send or a receive.
+
+        Under a slip, a call fails whenever the data changes. A run of different data rules it out.
+        """
+        self._confirmed = self._confirmed | {held} if is_verified else set()
+        if len(self._confirmed) == _CALLS_TO_CONFIRM:
+            self.origin, self._confirmed = 0, set()
 
     def launch(self, launch: Launch, record: Record | None = None, doubt: str | None = None) -> Any:
         """Launch a call, give it the next number, and return its Work. The caller holds `lock`.
@@ -82,9 +105,12 @@ class GroupState:
         self._faulty_lines.add(site.where)
         return is_new
 
+    def raise_later(self, error: RankGuardError) -> None:
+        """Keep the group's first error until the program can be stopped, or else for its exit."""
+        reporter.unraised.setdefault(self, error)
+
     def raise_if_due(self) -> None:
-        if self.error is not None:
-            error, self.error = self.error, None
+        if (error := reporter.unraised.pop(self, None)) is not None:
             try:
                 raise error
             finally:

@@ -13,7 +13,7 @@ from rankguard import _reasons as reasons
 from rankguard._call import Group
 from rankguard._chaos.observations import start_observing
 from rankguard._checks.rank_order import check_group_order, check_mesh_order
-from rankguard._finding import Problem, RankGuardError
+from rankguard._finding import Problem
 from rankguard._intercept import backends
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.groups import can_keep_rank_order
@@ -34,7 +34,6 @@ class Lifecycle:
     def __init__(self, calls: CallGuard, before_job: Callable[[], bool]) -> None:
         """`before_job` reads the settings afresh, and says whether the guard is still on."""
         self._calls, self._before_job = calls, before_job
-        self._unraised: RankGuardError | None = None
 
     def job_starting(self, store: Any, rank: int, size: int) -> None:
         if self._before_job():
@@ -100,20 +99,15 @@ class Lifecycle:
         for state in states:
             if may_raise:
                 state.raise_if_due()
-            self._unraised = self._unraised or state.error
 
-    def process_exiting(self) -> RankGuardError | None:
-        """Returns an error that should have stopped the program, and never had the chance."""
-        job = self._calls.job
-        self._stop_audit(job, job_goes_on=False)
+    def process_exiting(self) -> None:
+        self._stop_audit(self._calls.job, job_goes_on=False)
         reporter.job_ended()
-        errors = [self._unraised, *(state.error for state in job.states())]
-        return next(filter(None, errors), None)
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._calls.job, self._calls.in_flight)))
-        self._calls.job, self._calls.in_flight, self._unraised = Job(), CallsInFlight(), None
+        self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
     def settle(self) -> None:
         """Wait for the verdicts that are due, without waiting for a device or a late rank."""

@@ -37,6 +37,13 @@ class Plan:
     strided_slots: tuple[int, ...] = ()
     aliased: str | None = None  # Which slots share memory, in words.
     precisions: Sequence[Precision] = ()  # For a reduce-scatter: of each sampled position.
+    parts: int = 1
+
+    @cached_property
+    def form(self) -> tuple[str, int]:
+        """Where this differs between ranks, their numbers may have slipped."""
+        # A backend runs a coalesced reduce-scatter as several, which a peer may make one by one.
+        return self.route.pattern.name, self.parts if self.route.pattern.reduces else 1
 
     @cached_property
     def senders(self) -> range:
@@ -126,6 +133,7 @@ def _make_plan(
         strided_slots,
         aliased,
         precisions_of(call.outputs) if pattern.reduces else (),
+        len(inputs),
     )
 
 

@@ -42,10 +42,12 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     chaos: Counter[str] = field(default_factory=Counter)
 
-    @property
-    def unverified(self) -> Counter[str]:
-        skipped = Counter(dict(self.skipped))
-        return skipped + Counter({reasons.PENDING: self.seen - self.verified - skipped.total()})
+    def counts(self) -> tuple[int, Counter[str]]:
+        """The verified and the unverified calls. They add up, even while the audit is counting."""
+        verified, skipped = self.verified, Counter(dict(self.skipped))
+        return verified, skipped + Counter(
+            {reasons.PENDING: self.seen - verified - skipped.total()}
+        )
 
 
 @dataclass
@@ -78,7 +80,7 @@ class Ledger:
     def close_pending(self, reason: str) -> None:
         """Count each call that has no verdict with `reason`. None will get one now."""
         for tally in list(self.tallies.values()):
-            if pending := tally.unverified[reasons.PENDING]:
+            if pending := tally.counts()[1][reasons.PENDING]:
                 tally.skipped[reason] += pending
 
     def add(self, finding: Finding, ignored: bool, serial: int) -> Entry:
@@ -107,9 +109,10 @@ class Ledger:
     def stats(self) -> Stats:
         tallies = list(self.tallies.values())
         chaos = sum((Counter(dict(tally.chaos)) for tally in tallies), Counter[str]())
+        counts = [tally.counts() for tally in tallies]
         return Stats(
-            verified=sum(tally.verified for tally in tallies),
-            unverified=dict(sum((tally.unverified for tally in tallies), Counter[str]())),
+            verified=sum(verified for verified, _ in counts),
+            unverified=dict(sum((unverified for _, unverified in counts), Counter[str]())),
             indistinguishable=sum(tally.indistinguishable for tally in tallies),
             permuted=chaos.pop(PERMUTED, 0),
             left_alone=dict(chaos),

@@ -90,6 +90,7 @@ def _finding_record(entry: Entry) -> Record:
 
 def _counter_records(ledger: Ledger) -> Iterator[Record]:
     for (group, site, via, op), tally in list(ledger.tallies.items()):
+        verified, unverified = tally.counts()
         yield {
             "type": "counters",
             "group": group,
@@ -97,8 +98,8 @@ def _counter_records(ledger: Ledger) -> Iterator[Record]:
             "via": via,
             "op": op,
             "source": _source(site),
-            "verified": tally.verified,
+            "verified": verified,
             "indistinguishable": tally.indistinguishable,
-            "unverified": tally.unverified,
+            "unverified": unverified,
             "chaos": dict(tally.chaos),
         }

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from rankguard._call import Group
-from rankguard._finding import Finding, Problem
+from rankguard._finding import Finding, Problem, RankGuardError
 from rankguard._reporting import log
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Ledger, Tally, next_serial
@@ -39,6 +39,7 @@ class Reporter:
         self._calls = 0
         self._refresh_at = 0.0
         self._ended = self._summarised = False
+        self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -132,22 +133,23 @@ class Reporter:
         ignored = self.settings.ignores(finding.kind, site)
         with self._lock:
             entry = self.ledger.add(finding, ignored, next_serial() if serial is None else serial)
-            if entry.count == 1:
+            is_first = entry.count == 1
+            if is_first and self._file is not None:
                 with log_internal_errors:
-                    if self._file is not None:
-                        self._file.append(entry)
-                with log_internal_errors:
-                    if logged and not ignored:
-                        log.finding(finding)
+                    self._file.append(entry)
+        if is_first and logged and not ignored:
+            with log_internal_errors:  # Outside the lock: a handler may wait for the program.
+                log.finding(finding)
         return not ignored
 
     def refine(self, early: Finding, full: Finding, site: Site) -> None:
         """Replace a finding that a rank made alone, and log what the other ranks' tags add."""
         with self._lock:
-            if self.ledger.refine(early, full):
-                self.save()
-                if full.detail != early.detail and not self.settings.ignores(full.kind, site):
-                    log.finding(full)
+            is_first = self.ledger.refine(early, full)
+        if is_first:
+            self.save()
+            if full.detail != early.detail and not self.settings.ignores(full.kind, site):
+                log.finding(full)
 
 
 @lru_cache(maxsize=16)  # Repeats of a finding share these, which are as long as the group.
