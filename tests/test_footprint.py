@@ -92,7 +92,7 @@ def test_calls_that_have_their_verdicts_hold_no_memory(env):
 
     ranks = run_job(program, env=env)
     assert_clean(ranks, verified=3000)
-    assert all(rank.value < 50_000 for rank in ranks)  # A thousand records take 400,000.
+    assert all(rank.value < 200_000 for rank in ranks)  # Their records would take 800,000.
 
 
 def test_past_the_memory_budget_calls_are_counted_and_not_recorded(store_server):

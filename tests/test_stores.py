@@ -117,9 +117,10 @@ def test_an_idle_job_does_not_grow_its_file_store(tmp_path):
     assert [rank.value for rank in run_job(program, init=False)] == [0, 0]
 
 
-def test_the_audit_leaves_no_key_behind_for_a_call(store_server):
+@pytest.mark.parametrize("kind", ["tcp", "tcp without libuv"])
+def test_the_audit_leaves_no_key_behind_for_a_call(kind, tmp_path):
     def program(rank, start):
-        start(store=(store := dist.TCPStore("127.0.0.1", store_server.port)))
+        start(store=(store := STORES[kind](tmp_path / "port", rank, 2)))
         keys = []
         for _ in range(2):
             gathers(rank, 100)

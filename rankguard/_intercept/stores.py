@@ -83,8 +83,7 @@ class _PolledStore:
         self._last_use = 0.0
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.write(inbox + "/probe", b"!")  # A store in Python may lack any operation.
-        with self._using_store():
-            self._bare.delete_key(inbox + "/probe")
+        self._delete(inbox + "/probe")
 
     def read(self, key: str) -> bytes | None:
         with self._using_store():
@@ -114,8 +113,7 @@ class _PolledStore:
             messages.append(message)
             self._taken += 1
             self._last_use = time.monotonic()
-            with self._using_store():
-                self._bare.delete_key(key)
+            self._delete(key)
         return messages
 
     def wake(self) -> None:
@@ -127,6 +125,10 @@ class _PolledStore:
 
     def close(self) -> None:
         self._store = self._bare = None
+
+    def _delete(self, key: str) -> None:
+        with self._using_store():
+            self._bare.delete_key(f"/{key}")  # The empty prefix adds that slash.
 
     @contextmanager
     def _using_store(self) -> Iterator[None]:
