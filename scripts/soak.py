@@ -142,10 +142,17 @@ def gathers(scale):
 
     count = round(100_000 * scale)
     return (
-        stays_flat("gathers", lambda index: gather(), 10 * count)
+        stays_flat("gathers", lambda index: gather(), count)
         & stays_flat("gathers in batches", lambda index: gather(), count, batch=64)
         & stays_flat("gathers never waited for", never_waited, count)
     )
+
+
+def million(scale):
+    count = round(1_000_000 * scale)
+    gained = growth(lambda index: gather(), count, batch=1)
+    print(f"{count:,} gathers: guarded {gained}")
+    return bool(gained) and all(gained[key] <= slack for key, slack in SLACK.items())
 
 
 def groups(scale):
@@ -158,7 +165,7 @@ def groups(scale):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (exits, gathers, groups)}
+    parts = {part.__name__: part for part in (exits, gathers, million, groups)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every count")

@@ -206,9 +206,10 @@ def await_condition(condition, seconds=20):
 
 def assert_clean(ranks, verified=None, unverified=None):
     for rank in ranks:
-        assert rank.findings == []
+        assert rank.findings == [], rank.findings
         if verified is not None:
-            assert (rank.stats.verified, rank.stats.unverified) == (verified, unverified or {})
+            counts = rank.stats.verified, rank.stats.unverified
+            assert counts == (verified, unverified or {}), (counts, rank.stderr)
 
 
 def run_command(*command, env=None, timeout=120, cwd=None):
