@@ -73,3 +73,12 @@ def test_the_readme_shows_real_output():
     result = run_command(*torchrun(2), ROOT / "examples" / "evaluate.py", env={"RANKGUARD": "1"})
     assert len(lines := shown.splitlines()) == 2
     assert set(lines) <= set((result.stdout + result.stderr).splitlines())
+
+
+@pytest.mark.parametrize(
+    ("env", "accuracy"), [({}, "34%"), ({"RANKGUARD": "1", "RANKGUARD_ACTION": "repair"}, "100%")]
+)
+def test_the_demo_is_guarded_only_when_it_is_asked_to_be(env, accuracy):
+    result = run_command(*torchrun(3), "scripts/demo_job.py", env=env, cwd=ROOT)
+    assert f"30,000 examples: {accuracy}" in result.stdout
+    assert ("order_mismatch" in result.stderr) == bool(env)

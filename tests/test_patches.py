@@ -5,12 +5,12 @@ import pickle
 
 import cloudpickle
 import pytest
-import torch
 import torch.distributed as dist
 from torch.distributed.nn.functional import _AllGather
 
 import rankguard
 from rankguard._intercept.ops import OPS
+from tests import faults
 from tests.jobs import run_job
 
 FUNCTIONS = {
@@ -55,9 +55,5 @@ def test_a_pickle_of_a_patched_function_does_not_need_rankguard():
 
 
 def test_every_op_with_slots_that_torch_has_is_in_the_table():
-
-    names = (name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names())
-    words = "gather", "scatter", "alltoall"
-    with_slots = {n for n in names if "::" not in n and any(word in n for word in words)}
-    assert with_slots
-    assert with_slots <= OPS.keys()
+    assert faults.OPS_WITH_SLOTS
+    assert set(faults.OPS_WITH_SLOTS) <= OPS.keys()

@@ -1,7 +1,7 @@
 """The order-sensitive dispatcher ops, and how each lays out its inputs and outputs.
 
 Every op takes its outputs, its inputs and its group, in that order. `OPS` is the one list of them:
-the kernels, the hooks on raw backends, the doctor and the tests' faults all read it.
+the kernels, the hooks on raw backends and the doctor all read it.
 """
 
 from __future__ import annotations
