@@ -119,7 +119,7 @@ class Audit:
         """Also wait, less long, for the calls that may have completed without their peers."""
         through = {state: state.launched for state in states}
         self.settle({state: last for state, last in through.items() if not state.has_failed})
-        healthy = {state: last for state, last in through.items() if not state.stalled}
+        healthy = {state: last for state, last in through.items() if last and not state.stalled}
         self._settle(healthy, scope, self._longest_grace)
 
     def drop(self, states: list[GroupState]) -> None:
