@@ -45,6 +45,14 @@ class _Entry:
     posted_at: float | None = None  # When a round first found its output read.
     wanted: tuple[int, bool] | None = None  # With what proof and urgency it was asked after.
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the call has been counted, and no peer can need more of it."""
+        record = self.record
+        return record.state is State.CLOSED and (
+            record.answer is not None or self.posted is _Posted.TAG
+        )
+
 
 class _Duty(NamedTuple):
     """A call that is to be reported as soon as possible."""
@@ -79,7 +87,7 @@ class Member:
         """Whether the store has nothing more to do for `record`."""
         entry = self._entries.get(record.number)
         awaits_device = record.state is State.MEASURED and record.waiter is None
-        if entry is None or self._release_if_done(entry):
+        if entry is None or entry.is_done:
             return True
         return record.answer is not None and not awaits_device
 
@@ -150,7 +158,7 @@ class Member:
             if record.state is State.IN_FLIGHT or record.answer is not None:
                 continue
             # A device may wait for a late rank for as long as it likes.
-            if entry.posted_at is None and (record.held is None or peek(record.held) is not None):
+            if entry.posted_at is None and not record.awaits_download:
                 entry.posted_at = now
             if not entry.posted:
                 self._post(entry, needs_tag=False)
@@ -250,7 +258,7 @@ class Member:
     def _want(self, entry: _Entry, urgent: bool) -> bool:
         """Returns False while the device has yet to show whether the bytes have arrived."""
         record = entry.record
-        is_read = record.held is None or peek(record.held) is not None
+        is_read = not record.awaits_download
         known = Known.STARTED if self.state.all_arrived else Known.NOTHING
         wanted = int(Known.LAUNCHED if record.has_arrived else known), urgent
         is_news = entry.wanted is None or wanted[0] > entry.wanted[0] or urgent > entry.wanted[1]
@@ -308,11 +316,6 @@ class Member:
         self._release_if_done(entry)
         return True
 
-    def _release_if_done(self, entry: _Entry) -> bool:
-        record = entry.record
-        is_done = record.state is State.CLOSED and (
-            record.answer is not None or entry.posted is _Posted.TAG
-        )
-        if is_done and self._entries.pop(record.number, None) is not None:
-            self._outcomes.release(record)
-        return is_done
+    def _release_if_done(self, entry: _Entry) -> None:
+        if entry.is_done and self._entries.pop(entry.record.number, None) is not None:
+            self._outcomes.release(entry.record)

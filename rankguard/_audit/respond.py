@@ -21,7 +21,7 @@ from rankguard._reporting.reporter import reporter
 
 
 def conclude(record: Record, state: GroupState, outputs: Parts = ()) -> None:
-    """Close a measured record that has its answer. An error that is due is left on `state`.
+    """Close a measured record that has its answer. An error that is due is raised later.
 
     `outputs` are given only on the program's thread, before the program has seen them.
     """
@@ -42,17 +42,14 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
     plan, held, answer = record.plan, peek(record.held), record.answer
     assert held is not None
     assert answer is not None
-    verdict = judge(plan, peek(record.sent), held, answer, state.origin_for(record.number))
+    origin = state.origin_for(record.number)
+    verdict = judge(plan, peek(record.sent), held, answer, origin)
     if state.origin and isinstance(answer, Tags) and answer.origin != state.origin:
         state.confirm_numbering(held, not verdict.unverified)
     for problem in verdict.problems:
         _respond(record, state, problem, outputs)
-    sites = _sites_in(answer, record, state)
-    if (
-        sites
-        and state.origin_for(record.number) is not None
-        and (crossed := state.crossings.see(plan, record.number, sites))
-    ):
+    sites = {} if origin is None else _sites_in(answer, record, state)
+    if sites and (crossed := state.crossings.see(plan, record.number, sites)):
         _respond(record, state, crossed)
 
     if verdict.unverified:

@@ -106,8 +106,7 @@ class Audit:
 
     def settle(self, through: Mapping[GroupState, int]) -> None:
         """Wait for the verdicts on each group's calls, up to a number, whose bytes have arrived."""
-        healthy = {state: last for state, last in through.items() if last and not state.stalled}
-        for state in self._settle(healthy, Scope.ARRIVED, self.longest_wait):
+        for state in self._settle(_worth_waiting_for(through), Scope.ARRIVED, self.longest_wait):
             state.stalled = True
 
     def catch_up(self, states: Iterable[GroupState]) -> None:
@@ -119,8 +118,7 @@ class Audit:
         """Also wait, less long, for the calls that may have completed without their peers."""
         through = {state: state.launched for state in states}
         self.settle({state: last for state, last in through.items() if not state.has_failed})
-        healthy = {state: last for state, last in through.items() if last and not state.stalled}
-        self._settle(healthy, scope, self._longest_grace)
+        self._settle(_worth_waiting_for(through), scope, self._longest_grace)
 
     def drop(self, states: list[GroupState]) -> None:
         self.flush(states, Scope.COLLECTED)
@@ -229,6 +227,10 @@ class Audit:
                 self._auditor.abandon(reason, list(self._unopened))
             finally:
                 self._turn.release()
+
+
+def _worth_waiting_for(through: Mapping[GroupState, int]) -> dict[GroupState, int]:
+    return {state: last for state, last in through.items() if last and not state.stalled}
 
 
 def _stay_unlisted() -> None:

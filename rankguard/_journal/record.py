@@ -63,6 +63,11 @@ class Record:
         """Whether the senders' bytes are here, which proves that they have launched the call."""
         return self.plan.receives_bytes and peek(self.held) is not None
 
+    @property
+    def awaits_download(self) -> bool:
+        """Whether a device has yet to deliver the reading of the output."""
+        return self.held is not None and peek(self.held) is None
+
     def give_up(self, reason: str) -> None:
         """Count the call as unverified, unless it has been counted."""
         if self.state is not State.CLOSED:
