@@ -1,6 +1,7 @@
 """An exception at any line of the guard, on one rank: a bug of ours, or a signal handler's."""
 
 import contextlib
+import gc
 import linecache
 import os
 import random
@@ -174,6 +175,7 @@ def test_every_exception_of_a_real_signal_handler_reaches_the_program(env):
             finally:
                 armed.clear()
 
+        gc.disable()  # Python drops what is raised in a finalizer, as of earlier tests' garbage.
         signal.signal(signal.SIGALRM, handler)
         caught = 0
         for step in range(200):
@@ -184,5 +186,5 @@ def test_every_exception_of_a_real_signal_handler_reaches_the_program(env):
 
     peer, victim = run_job(program, env=env, timeout=150)
     raised, caught = victim.value
-    assert raised == caught > 20
+    assert raised == caught > 20, victim.stderr
     assert peer.findings == victim.findings == []

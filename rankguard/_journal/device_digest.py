@@ -64,7 +64,8 @@ def _digest_rows(rows: torch.Tensor) -> torch.Tensor:
     if not length:
         return torch.zeros(count, dtype=torch.int64, device=rows.device)
     # The word size follows from the length alone, so sender and receiver choose alike.
-    word = next(dtype for dtype in _WORD_TYPES if not length % dtype.itemsize)
+    # No generator is left half used: closing it would swallow a signal handler's exception.
+    word, *_ = (dtype for dtype in _WORD_TYPES if not length % dtype.itemsize)
     step = _KEY_COUNT * word.itemsize
     height = max(_WORDS_AT_ONCE * word.itemsize // min(length, step), 1)
     results = []
