@@ -20,10 +20,14 @@ Span = tuple[int, int]
 @dataclass(frozen=True, eq=False)
 class Pattern:
     name: str
-    family: str
+    family: str = ""  # For `RANKGUARD_OPS`. Only a pattern with slots has one.
     rooted: bool = False
     dealt: bool = False  # A sender has a different chunk for each receiver.
     reduces: bool = False
+
+    @property
+    def has_slots(self) -> bool:
+        return bool(self.family)
 
 
 ALL_GATHER = Pattern("all_gather", "gather")
@@ -32,6 +36,16 @@ SCATTER = Pattern("scatter", "scatter", rooted=True, dealt=True)
 ALL_TO_ALL = Pattern("all_to_all", "all_to_all", dealt=True)
 REDUCE_SCATTER = Pattern("reduce_scatter", "reduce_scatter", reduces=True)
 PATTERNS = {p.name: p for p in (ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL, REDUCE_SCATTER)}
+
+# These are paired across ranks, and their data is not read.
+ALL_REDUCE, SPARSE_ALL_REDUCE = Pattern("all_reduce"), Pattern("sparse all_reduce")
+BROADCAST, REDUCE = Pattern("broadcast", rooted=True), Pattern("reduce", rooted=True)
+BARRIER, MONITORED_BARRIER = Pattern("barrier"), Pattern("monitored_barrier")
+_PAIRED = ALL_REDUCE, SPARSE_ALL_REDUCE, BROADCAST, REDUCE, BARRIER, MONITORED_BARRIER
+# These are only counted, to explain a hang. A message's root is its other end.
+SEND, RECEIVE = Pattern("send", rooted=True), Pattern("recv", rooted=True)
+ALL_PATTERNS = PATTERNS | {p.name: p for p in (*_PAIRED, SEND, RECEIVE)}
+PAIRED_OPS = {"all_reduce_coalesced", *(pattern.name for pattern in _PAIRED)}
 
 
 class Route(NamedTuple):
@@ -59,9 +73,6 @@ class Op(NamedTuple):
     output_name: str = "output"
     may_reshape: bool = False  # A rank may shape its output unlike its own input.
     ends_in_wait: bool = False  # Gloo writes the output only when the program waits.
-
-
-BARRIER = Op("barrier", ALL_GATHER)
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,8 @@ class Call:
     blocking: bool  # The caller waits straight away.
     site: Site = UNKNOWN_SITE
     reduce_op: str = ""
+    tag: int = 0  # A message's.
+    parts: int = 1  # The tensors of a coalesced call with slots.
     outputs: Parts = ()
 
 

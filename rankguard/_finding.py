@@ -13,6 +13,8 @@ Severity = Literal["error", "warning"]
 KINDS = (
     "order_mismatch",
     "content_mismatch",
+    "call_mismatch",
+    "hang",
     "label_mismatch",
     "aliased_output",
     "dtype_mismatch",
@@ -80,7 +82,7 @@ class Finding:
             f"rankguard: {self.kind}{marks} in {self.op} at {short_site(self.site)}"
             f" ({', '.join(place)})",
             *([f"  via {short_site(self.via)}"] if self.via else []),
-            f"  {self.detail}",
+            *[f"  {line}" for line in self.detail.split("\n")],
             f"  {self.remedy}",
         ]
         return "\n".join(map(printable, lines))

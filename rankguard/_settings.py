@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -74,6 +76,13 @@ def _batch(value: object) -> int:
     return int(text)
 
 
+def _seconds(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(str(value))) < math.inf:
+            return seconds
+    raise ValueError("a number of seconds, or 0 for never")
+
+
 def _chaos(value: object) -> str:
     aliases = dict.fromkeys(_TRUE, "fuzz") | dict.fromkeys(_FALSE, "off")
     return aliases.get(str(value).strip().lower()) or _choice(value, CHAOS_MODES)
@@ -114,6 +123,15 @@ class Settings:
     )
     report: str | None = _setting(None, _folder, "DIR", "keep the report files in this folder")
     batch: int = _setting(1, _batch, "N", "wait for verdicts once in N calls (default: 1)")
+    stall: float | None = _setting(
+        None, _seconds, "SECONDS", "explain a wait after this long, or 0 for never (default: 60)"
+    )
+    on_hang: str = _setting(
+        "log",
+        partial(_choice, choices=("log", "exit")),
+        "ACTION",
+        "once a wait is hopeless: log (the default) or exit",
+    )
     chaos: str = _setting("off", _chaos, "MODE", "off (the default), fuzz or drill")
     chaos_seed: int | None = _setting(None, _integer, "N", "the seed for chaos (default: random)")
     chaos_sites: tuple[str, ...] = _setting(
@@ -130,8 +148,12 @@ class Settings:
         return self.chaos, self.chaos_seed, self.chaos_sites
 
     def ignores(self, kind: str, site: Site) -> bool:
-        rules = (rule.partition(":") for rule in self.ignore)
-        return any(name == kind and (not glob or site.matches(glob)) for name, _, glob in rules)
+        return is_ignored(kind, site, self.ignore)
+
+
+def is_ignored(kind: str, site: Site, rules: Iterable[str]) -> bool:
+    parts = (rule.partition(":") for rule in rules)
+    return any(name == kind and (not glob or site.matches(glob)) for name, _, glob in parts)
 
 
 SYNTAX: dict[str, Syntax] = {f.name: f.metadata["syntax"] for f in fields(Settings)}

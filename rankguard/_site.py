@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 SIGNATURE_LEVELS = 6
 LEVEL_BYTES = 4
+_CALLERS = 3
 SIGNATURE_BYTES = (1 + SIGNATURE_LEVELS) * LEVEL_BYTES
 
 
@@ -29,6 +30,15 @@ class Site:
     differentiable: bool = False  # A backward pass that we cannot reach relies on the order.
     returns_handle: bool = False  # The Work goes to Python code, not to a caller in C++.
     waits_in_cpp: bool = False  # The caller is known to wait at once, where we cannot see it.
+    blocks: bool = False  # It is `send`, `recv` or `monitored_barrier`, which have no `async_op`.
+    by_ddp: bool = False  # DDP makes it in each step.
+    shadows: bool = False  # `Join` makes it, for a rank that has run out of batches.
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        """`where`, and then the lines of its nearest callers."""
+        at = self.stack.index(self.where) if self.where in self.stack else len(self.stack)
+        return self.where, *self.stack[at + 1 : at + 1 + _CALLERS]
 
     def matches(self, pattern: str) -> bool:
         return any(_matches(line, pattern) for line in (self.where, self.via) if line)

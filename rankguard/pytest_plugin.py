@@ -99,6 +99,8 @@ class _Plugin:
         vars(report)["rankguard"] = {
             "verified": news.verified,
             "unverified": news.unverified.total(),
+            "paired": news.paired,
+            "unpaired": news.unpaired.total(),
             "errors": len(errors),
             "warnings": sum(not finding.is_error for finding in news.findings),
         }
@@ -115,7 +117,10 @@ class _Plugin:
             f" {plural(totals['errors'], 'unexpected error')},"
             f" {plural(totals['warnings'], 'warning')}"
         )
-        terminalreporter.write_line(line + ("" if totals["verified"] else "; nothing was checked"))
+        if totals["paired"] or totals["unpaired"] > 0:
+            line += f"; {totals['paired']:,} paired, {max(totals['unpaired'], 0):,} not paired"
+        has_checked = totals["verified"] or totals["paired"]
+        terminalreporter.write_line(line + ("" if has_checked else "; nothing was checked"))
 
     def _what_is_new(self) -> Iterator[ProcessReport]:
         stats()  # For a job inside this very process: it waits for the verdicts.
@@ -135,12 +140,17 @@ def _since(old: ProcessReport, new: ProcessReport) -> ProcessReport:
 
     counts = {identity(record): record["count"] for record in old.findings}
     findings = [{**r, "count": r["count"] - counts.get(identity(r), 0)} for r in new.findings]
-    undone = [
-        {**r, "verified": -r["verified"], "unverified": {k: -n for k, n in r["unverified"].items()}}
-        for r in old.counters
-    ]
+    counters = new.counters + _negated(old.counters, "verified", "unverified")
+    pairings = new.pairings + _negated(old.pairings, "paired", "unpaired")
     fresh = [record for record in findings if record["count"] > 0]
-    return ProcessReport(new.path, new.header, fresh, new.counters + undone)
+    return ProcessReport(new.path, new.header, fresh, counters, pairings, new.ended)
+
+
+def _negated(records: list[dict[str, Any]], count: str, by_reason: str) -> list[dict[str, Any]]:
+    return [
+        {**r, count: -r[count], by_reason: {reason: -n for reason, n in r[by_reason].items()}}
+        for r in records
+    ]
 
 
 def _describe(finding: MergedFinding) -> str:

@@ -3,20 +3,24 @@
 import heapq
 import itertools
 import random
+import threading
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from rankguard._audit import budget
 from rankguard._audit.auditor import Auditor, Scope, Settlement
-from rankguard._audit.member import Outcomes
 from rankguard._call import ALL_GATHER, SCATTER, Group, Op, Route
 from rankguard._checks.verdict import judge
+from rankguard._description import Description, Threads
+from rankguard._intercept.launch import Launch
 from rankguard._journal.group import GroupState
 from rankguard._journal.meta import TensorMeta
 from rankguard._journal.plan import Plan
 from rankguard._journal.record import Record, State
 from rankguard._journal.samples import POSITIONS, Precision, sampled_receivers
+from rankguard._journal.steps import make_step
+from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.ledger import Tally
 from rankguard._site import UNKNOWN_SITE
 
@@ -51,7 +55,7 @@ class Outcome:
 
 
 class Rank:
-    """One process: its auditor, and its `Mailbox`."""
+    """One process: its auditor, and its `Mailbox`, `Outcomes` and `Program`."""
 
     def __init__(self, world, rank):
         self.world, self.rank = world, rank
@@ -62,8 +66,10 @@ class Rank:
         self.wake_at = self.delivered_at = 0.0
         self.open_bytes = self.peak_bytes = 0
         self.warned = False
-        outcomes = Outcomes(self.conclude, self.warn_inactive, self.release)
-        self.auditor = Auditor(self, rank, world.size, outcomes)
+        self.ring, self.tally, self.steps = LastCalls(), Tally(), {}
+        self.waiting = None  # Since when its program has been in a wait.
+        self.findings, self.log, self.stall, self.gave_up = [], [], None, False
+        self.auditor = Auditor(self, rank, world.size, self, self)
 
     def find(self, rank):
         if rank not in self.contacts:
@@ -84,6 +90,10 @@ class Rank:
         self.farewell = farewell
         self.send((rank, farewell) for rank in self.contacts - {self.rank})
 
+    def is_first_to(self, act):
+        self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
+        return self.world.firsts.setdefault(act, self) is self
+
     def note_all_started(self):
         self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
 
@@ -94,11 +104,64 @@ class Rank:
         outcome.concluded, outcome.problems = self.world.now, list(verdict.problems)
         outcome.unverified, outcome.record, record.state = verdict.unverified, None, State.CLOSED
 
-    def warn_inactive(self, record, state):
+    def warn_inactive(self, op, site, state):
         self.warned = True
 
     def release(self, record):
         self.open_bytes -= record.plan.record_bytes
+
+    def counted(self):
+        pass
+
+    def report(self, problem, call, state, number, logs):
+        self.findings.append(problem)
+        self.log += [f"{problem.kind}: {problem.detail}"] * logs
+        return True
+
+    def open_stall(self, problem, launched, state, notice):
+        self.stall = problem
+        self.log += [f"{notice}: {problem.detail}"] * bool(notice)
+        return True
+
+    def close_stall(self, notice):
+        self.stall = None
+        self.log += [notice] * bool(notice)
+
+    def give_up(self):
+        self.gave_up = True
+
+    def stall_seconds(self, state):
+        return 60
+
+    def last_calls(self):
+        return self.ring.read()
+
+    def threads(self, calls):
+        if self.waiting is None:
+            return Threads(("data.py:7",))
+        return Threads(calls[-1].call.lines, waiting=(threading.get_ident(),), may_go_on=False)
+
+    def waiting_since(self):
+        return {} if self.waiting is None else {threading.get_ident(): self.waiting}
+
+    def dead_neighbours(self):
+        return []
+
+    def neighbours(self):
+        return {}
+
+    def launch(self, key, pattern="all_reduce", line=1, waits=False, **fields):
+        """Make a blocking call, for pairing alone. With `waits`, the program stays in it."""
+        trace, place = self.states[key].trace, (f"train.py:{line}",)
+        fields = {"stack": str(line), "blocking": True, "label": "", "nbytes": 4} | fields
+        call = Description(trace.key, key, pattern, pattern, place, **fields)
+        if call not in self.steps:
+            self.steps[call] = make_step(call, self.rank, self.tally)
+        if call.is_message:
+            trace.launch_message(Launch.nothing(), self.steps[call])
+        else:
+            trace.launch(Launch.nothing(), (self.steps[call],))
+        self.waiting = self.world.now if waits else None
 
     def wake(self, at):
         if at < self.wake_at or self.wake_at <= self.world.now:
@@ -114,7 +177,7 @@ class Rank:
 
     def settle(self, scope, done=lambda: None):
         through = {state: state.launched for state in self.states.values()}
-        self.auditor.settle(Settlement(through, scope, done), self.world.now)
+        self.auditor.settle(Settlement(through, scope, done, pairs=True), self.world.now)
         self.wake(self.world.now)
 
     def die(self):
@@ -141,7 +204,7 @@ class World:
         self.size, self.delay, self.unguarded = size, delay, set(unguarded)
         self.random = random.Random(seed)
         self.now = self.server_seconds = 0.0
-        self.traffic = Counter()
+        self.traffic, self.firsts = Counter(), {}
         self.groups, self._events, self._order = {}, [], itertools.count()
         self.ranks = [Rank(self, rank) for rank in range(size)]
         for rank in self.ranks:
@@ -167,13 +230,14 @@ class World:
             rank.delivered_at, lambda: (rank.inbox.append((sender, message)), rank.wake(self.now))
         )
 
-    def new_group(self, members):
+    def new_group(self, members, on_device=False):
         key, members = f"group {len(self.groups)}", tuple(members)
         self.groups[key] = members
         for index, member in enumerate(members):
             rank = self.ranks[member]
             state = rank.states[key] = GroupState(Group(key, index, members), "gloo", key)
-            state.all_arrived = True
+            state.all_arrived, state.on_device = True, on_device
+            state.watch(rank.ring)
             if rank.running:
                 rank.auditor.open(state, self.now)
         return key
@@ -191,6 +255,8 @@ class World:
             rank = self.ranks[member]
             state = rank.states[key]
             state.launched = number
+            if rank.running and rank.calling:
+                rank.launch(key, pattern.name, root=members[root] if pattern.rooted else None)
             if not (rank.running and rank.calling and data.sent) or state.refusal:
                 continue
             if (key, route) not in rank.plans:
@@ -212,6 +278,9 @@ class World:
             if state.launch_awaited:
                 rank.auditor.notice(state, self.now)
                 rank.wake(self.now)
+
+    def log(self):
+        return [line for rank in self.ranks for line in rank.log]
 
     def outcomes(self):
         return [outcome for rank in self.ranks for outcome in rank.outcomes.values()]

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
+from rankguard._audit.answers import Failure
 from rankguard._audit.collector import Collector
-from rankguard._audit.member import Member, Outcomes
+from rankguard._audit.member import Member
 from rankguard._audit.messages import Row, Section, decode
+from rankguard._audit.outcomes import Outcomes, Program
+from rankguard._audit.pairing_collector import PairingCollector
+from rankguard._audit.pairing_member import PairingMember
 from rankguard._audit.peers import Mailbox, Peers
+from rankguard._audit.watch import Watch
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record, State
 
@@ -37,7 +42,9 @@ class Settlement:
     through: dict[GroupState, int]  # A group is taken out once it is settled.
     scope: Scope
     done: Callable[[], object]
+    pairs: bool = False  # Whether it also covers the pairing of all calls so far.
     records: dict[GroupState, list[Record]] = field(default_factory=dict)
+    requests: dict[GroupState, tuple[int, int]] = field(default_factory=dict)
 
     def covers(self, record: Record) -> bool:
         if self.scope is Scope.LAUNCHED:
@@ -51,14 +58,20 @@ class Settlement:
 class _Part:
     member: Member
     collector: Collector
+    pairing: PairingMember
+    pairer: PairingCollector | None  # On the one member that collects the group's calls.
     group_ranks: dict[int, int]  # By global rank.
 
 
 class Auditor:
     """Its methods only post rows. `step` delivers them."""
 
-    def __init__(self, mailbox: Mailbox, rank: int, world_size: int, outcomes: Outcomes) -> None:
+    def __init__(
+        self, mailbox: Mailbox, rank: int, world_size: int, outcomes: Outcomes, program: Program
+    ) -> None:
         self._peers, self._outcomes = Peers(mailbox, rank, world_size), outcomes
+        self.watch = Watch(self._peers, program, outcomes, self._partings)
+        self._pairers: dict[PairingCollector, None] = {}  # Those that have work to do.
         self._parts: dict[str, _Part] = {}
         self._busy: dict[Member, None] = {}
         # Mail about groups that this rank has not made yet, and its senders.
@@ -67,30 +80,35 @@ class Auditor:
         self._settlements: list[Settlement] = []
         self._store_users: set[int] = set()
         self._on_store_free: Callable[[], object] | None = None
-        self._all_started = False
+        self._all_started = self._looks_for_the_dead = False
         self._next_tick = self._next_round = self._last_event = 0.0
         self.interval = budget.TICK_SECONDS
 
     def open(self, state: GroupState, now: float) -> None:
         ranks = state.group.global_ranks
+        pairing = PairingMember(state, self._peers, self._outcomes)
         part = self._parts[state.key] = _Part(
             Member(state, self._peers, self._outcomes),
             Collector(state.group, state.key, self._peers),
+            pairing,
+            PairingCollector(state, self._peers) if pairing.collector == self._peers.rank else None,
             {rank: member for member, rank in enumerate(ranks)},
         )
-        for rank in self._peers.departed.keys() & part.group_ranks.keys():
-            part.collector.on_departure(part.group_ranks[rank], now)
+        self.watch.add(pairing, now)
         held, self._held = self._held, deque(maxlen=_MOST_HELD_SECTIONS)
         for sender, section in held:
             self._receive(sender, [section], now)
+        for rank in self._peers.departed.keys() & part.group_ranks.keys():
+            self._on_departure(part, rank, now)
         self._note_if_all_started()
 
     def drop(self, state: GroupState, reason: str, now: float) -> None:
         """Stop auditing a group. What is still open is counted with `reason`."""
         if (part := self._parts.get(state.key)) is not None:
-            part.member.leave_tags(now)
-            self._exchange_with_self(now)
+            self._leave_groups([part], now, reasons.TAGS_LOST)
             part.member.abandon(reason)
+            part.pairing.end_after(0, Failure(reason))
+            self.watch.remove(part.pairing)
             del self._parts[state.key]
             self._dropped.append(state.key)
 
@@ -112,32 +130,44 @@ class Auditor:
                 records = settlement.records[state] = list(filter(settlement.covers, records))
                 part.member.hurry(records, now)
                 self.notice(state, now)
+                if settlement.pairs:
+                    settlement.requests[state] = part.pairing.hurry()
                 if settlement.scope >= Scope.COLLECTED:
                     part.collector.hurry()
         self._settlements.append(settlement)
+
+    def look_for_the_dead(self, now: float) -> None:
+        """Have the next step find the ranks on this host that have died, lest we wait for them."""
+        self._looks_for_the_dead = True
 
     def close_store(self, done: Callable[[], object], now: float) -> None:
         """Tell all ranks that the store is about to go. `done` is called once none needs it."""
         peers = self._peers
         self._store_users = set(filter(peers.is_reachable, range(peers.world_size))) - {peers.rank}
         self._on_store_free = done
+        row = (self.watch.last_words(now),)
         for rank in self._store_users:
-            peers.post(rank, messages.STORE_CLOSING, "", ())
+            peers.post(rank, messages.STORE_CLOSING, "", row)
 
     def leave(self, job_goes_on: bool, now: float) -> None:
         """Say this process's last word."""
         self._note_if_all_started()
-        for part in self._parts.values():
-            part.member.leave_tags(now)
-        self._exchange_with_self(now)
+        self._leave_groups(self._parts.values(), now, None)
+        if job_goes_on:
+            self.watch.forget_stall()
+        else:
+            self.watch.end(has_store=True, now=now)
         self._peers.flush()
-        self._peers.mailbox.leave(messages.farewell(job_goes_on))
+        position = None if job_goes_on else self.watch.last_words(now)
+        self._peers.mailbox.leave(messages.farewell(job_goes_on, position))
 
     def abandon(self, reason: str, unopened: Iterable[GroupState] = ()) -> None:
         """Count each completed call that is still open with `reason`. It does not use the store."""
         members = [part.member for part in list(self._parts.values())]
         for member in members + [Member(s, self._peers, self._outcomes) for s in unopened]:
             member.abandon(reason)
+        for part in list(self._parts.values()):
+            part.pairing.end_after(0, Failure(reason))
 
     def step(self, mail: Iterable[tuple[int, bytes]], now: float) -> float:
         """Take in `mail`, and send what is due. Returns the longest wait before the next step."""
@@ -147,14 +177,24 @@ class Auditor:
             self._last_event = now
         if now >= self._next_tick:
             self._tick(now)
+        if self._looks_for_the_dead:  # After the mail, which may hold their last words.
+            self._looks_for_the_dead = False
+            for rank in self.watch.look_for_the_dead(now):
+                self._on_process_event(messages.LEAVING, rank, (False, None), now)
         self._exchange_with_self(now)
+        due = self.watch.advance(now)
+        if self._peers.has_own_mail:
+            self._exchange_with_self(now)
+            due = now
         if self._settlements:
             self._settlements = [s for s in self._settlements if not self._finish_if_settled(s)]
         self._peers.flush()
         if self._on_store_free is not None and not self._store_users:
             self._on_store_free()
             self._on_store_free = None
-        pause = self._next_tick - now
+        pause = max(min(self._next_tick, due) - now, 0.0)
+        if self._pairers:
+            pause = min(pause, 0.05)
         if self._busy:  # Nothing wakes us when a device delivers, or a call completes.
             pause = min(pause, max((now - self._last_event) / 8, 5e-4), 0.05)
         return pause
@@ -163,6 +203,9 @@ class Auditor:
         while True:
             if self._busy:
                 self._busy = {member: None for member in self._busy if member.advance(now)}
+            for pairer in self._pairers:
+                pairer.advance(now)
+            self._pairers = {pairer: None for pairer in self._pairers if pairer.is_busy}
             if not (sections := self._peers.take_own()):
                 return
             self._peers.flush()  # Our own verdicts may run the program's logging handlers.
@@ -171,11 +214,19 @@ class Auditor:
     def _receive(self, sender: int, sections: list[Section], now: float) -> None:
         for kind, key, rows in sections:
             if not key:
-                self._on_process_event(kind, sender, rows[0], now)
+                for row in rows:
+                    self._on_process_event(kind, sender, row, now)
             elif (part := self._parts.get(key)) is None:
                 self._on_unknown_group(sender, (kind, key, rows))
             elif kind in _TO_COLLECTOR:
                 _TO_COLLECTOR[kind](part.collector, part.group_ranks[sender], rows, now)
+            elif kind == messages.CALLS and part.pairer is not None:
+                part.pairer.on_calls(sender, rows)
+                self._pairers[part.pairer] = None
+            elif kind == messages.POLL:
+                part.pairing.post(is_reply=True)
+            elif kind == messages.PAIRED:
+                part.pairing.on_answers(rows)
             elif kind == messages.ASK:
                 part.member.on_asks(sender, rows, now)
                 self._busy[part.member] = None
@@ -190,22 +241,54 @@ class Auditor:
         for number, *_ in rows:
             if kind == messages.ASK:
                 self._peers.post(sender, messages.BLANK, key, (number,))
+            elif kind == messages.CALLS:
+                self._peers.post(sender, messages.PAIRED, key, (0, 0, {}, (0, reasons.TAGS_LOST)))
             elif kind in (messages.SUMMARY, messages.TAG, messages.WANT):
                 self._peers.post(sender, messages.FAILED, key, (number, reasons.TAGS_LOST))
 
     def _on_process_event(self, kind: int, sender: int, row: Row, now: float) -> None:
-        if kind == messages.STORE_CLOSING:
-            states = [part.member.state for part in self._parts.values()]
+        if kind == messages.WHERE:
+            self.watch.on_where(sender, row[0], now)
+        elif kind == messages.HERE:
+            self.watch.on_here(sender, row)
+        elif kind == messages.RULING:
+            self.watch.on_ruling(row, now)
+        elif kind == messages.STORE_CLOSING:
+            (self._peers.last_words[sender],) = row
+            through = {p.member.state: p.member.state.launched for p in self._parts.values()}
             reply = partial(self._peers.post, sender, messages.SETTLED, "", ())
-            self.settle(Settlement({s: s.launched for s in states}, Scope.LAUNCHED, reply), now)
-            return
-        self._store_users.discard(sender)
+            self.settle(Settlement(through, Scope.LAUNCHED, reply, pairs=True), now)
+        else:
+            self._store_users.discard(sender)
         if kind == messages.LEAVING:
-            (self._peers.departed[sender],) = row
+            self._peers.departed[sender], position = row
+            if position is not None:
+                self._peers.last_words[sender] = position
             for part in self._parts.values():
                 if sender in part.group_ranks:
-                    part.collector.on_departure(part.group_ranks[sender], now)
-                    part.member.on_departure(sender, now)
+                    self._on_departure(part, sender, now)
+
+    def _on_departure(self, part: _Part, rank: int, now: float) -> None:
+        part.collector.on_departure(part.group_ranks[rank], now)
+        part.member.on_departure(rank, now)
+        part.pairing.on_departure(rank)
+        if part.pairer is not None:
+            part.pairer.on_departure(rank)
+            self._pairers[part.pairer] = None
+
+    def _leave_groups(self, parts: Collection[_Part], now: float, reason: str | None) -> None:
+        """Post all that the peers may still need. With a `reason`, this process stays."""
+        for part in parts:
+            part.member.leave_tags(now)
+            part.pairing.post(end=reason)
+        self._exchange_with_self(now)
+        for part in parts:
+            if part.pairer is not None:
+                part.pairer.close()
+        self._exchange_with_self(now)
+
+    def _partings(self) -> dict[str, str]:
+        return {p.pairing.trace.key: p.pairer.parting for p in self._parts.values() if p.pairer}
 
     def _tick(self, now: float) -> None:
         is_first, self._next_tick = not self._next_tick, now + budget.TICK_SECONDS
@@ -215,21 +298,28 @@ class Auditor:
         for part in self._parts.values():
             part.member.tick(now, lost_before)
             part.collector.tick(lost_before)
+            if part.pairer is not None:
+                part.pairer.tick(now)
+        self.watch.tick(now)
+        self._looks_for_the_dead |= self.watch.is_waiting(now)
         self._note_if_all_started()
 
     def _post_round(self, now: float) -> None:
         exchanges: set[tuple[bool, int]] = set()
-        nbytes = 0
+        nbytes = pairings = 0
         for part in self._parts.values():
             member = part.member
             member.post_round(now, now - budget.overdue_after(self.interval))
             exchanges |= member.round_exchanges
             nbytes += member.round_bytes
             member.round_exchanges.clear()
+            part.pairing.post()
+            if posted := part.pairing.round_bytes:  # Its answer comes in a message of its own.
+                exchanges.add((False, part.pairing.collector))
+                nbytes, pairings, part.pairing.round_bytes = nbytes + posted, pairings + 1, 0
         if exchanges:
-            self.interval = budget.interval_after(
-                2 * len(exchanges), nbytes, self._peers.world_size
-            )
+            count = 2 * len(exchanges) + pairings
+            self.interval = budget.interval_after(count, nbytes, self._peers.world_size)
             self._next_round = now + self.interval
 
     def _finish_if_settled(self, settlement: Settlement) -> bool:
@@ -238,7 +328,11 @@ class Auditor:
             while part is not None and records and part.member.is_settled(records[-1]):
                 records.pop()
             collects = settlement.scope is Scope.COLLECTED and part and not part.collector.is_idle
-            if part is None or not (records or collects):
+            pairs = False
+            if part is not None and state in settlement.requests:
+                is_patient = Scope.COMPLETED <= settlement.scope <= Scope.COLLECTED
+                pairs = not part.pairing.is_settled(settlement.requests[state], is_patient)
+            if part is None or not (records or collects or pairs):
                 del settlement.through[state]
         if not settlement.through:
             settlement.done()

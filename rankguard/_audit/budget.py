@@ -14,6 +14,7 @@ TAGS_SHARE = 0.01
 LARGE_JOB = 64
 
 TICK_SECONDS = 1.0
+POSITION_BYTES = 4096  # A rank's answer in an inquiry, and its ruling.
 JOURNAL_BYTES = 64 << 20
 COLLECTION_BYTES = 64 << 20
 
@@ -42,6 +43,16 @@ def longest_wait(world_size: int) -> float:
 def longest_grace(world_size: int) -> float:
     """How long it waits, in `flush()` or at the end, for ranks that may not have come."""
     return 2 + world_size * 1e-3
+
+
+def longest_silence(world_size: int) -> float:
+    """After this long, a rank that has been asked where it is does not answer."""
+    return 1.5 + world_size * 1e-3
+
+
+def most_findings(size: int) -> int:
+    """How many mismatched calls are explained to a group in a round. The rest are unpaired."""
+    return max(4096 // size, 16)
 
 
 def usual_lag(size: int) -> float:

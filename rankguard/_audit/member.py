@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from rankguard._audit import budget, messages
 from rankguard._audit.answers import Answer, Balanced, Failure, Tags
 from rankguard._audit.collector import usual_collector
 from rankguard._audit.messages import Known, Row, decode
+from rankguard._audit.outcomes import Outcomes
 from rankguard._audit.peers import Peers
 from rankguard._audit.summaries import can_summarise, summarise
 from rankguard._audit.tags import WINDOW, make_tag
@@ -21,14 +22,6 @@ from rankguard._journal.record import Record, State, peek
 _MOST_EARLY_ANSWERS = 4096
 # What a call adds to a round, there and back, apart from a tag's digests or samples.
 _SUMMARY_BYTES, _TAG_BYTES = 20, 250
-
-
-class Outcomes(NamedTuple):
-    """What the audit does with the results of the protocol."""
-
-    conclude: Callable[[Record, GroupState], None]  # It must close the record, which has an answer.
-    warn_inactive: Callable[[Record, GroupState], None]
-    release: Callable[[Record], None]  # The audit holds the record no longer.
 
 
 class _Posted(enum.IntEnum):
@@ -294,7 +287,7 @@ class Member:
             if type(answer) is Failure and answer.reason == reasons.INACTIVE:
                 self._absence = answer
                 self.state.explanation = answer.explanation
-                self._outcomes.warn_inactive(record, self.state)
+                self._outcomes.warn_inactive(record.plan.op.name, record.plan.site, self.state)
                 self.state.refuse(*answer)
             elif type(answer) is Failure and answer.reason == reasons.OUT_OF_STEP:
                 self.state.slip_at(record.number)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Raise this with any change to the messages, the tags, the summaries or the digests.
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 # From a member to the call's collector. Each row starts with the call's number.
 SUMMARY = 0  # Its form, its summary, and its site's signature.
@@ -21,10 +21,19 @@ ASK = 4  # Whether only a tag will do, and whether someone is waiting.
 BALANCED = 5  # The fields of `Balanced`.
 TAGS = 6  # The fields of `Tags`, encoded once for all who get the same.
 FAILED = 7  # The fields of `Failure`.
-# Between processes, with no group and one row.
-LEAVING = 8  # Whether the job goes on without this rank's guard. It is that guard's last word.
-STORE_CLOSING = 9
-SETTLED = 10  # The reply: this rank needs the store no longer.
+# For pairing, from a member to the group's collector: the first call's number, the key of its
+# trace, fingerprints, and their descriptions; whether it answers a poll; through which call it
+# wants an answer, and that request's serial number; and why it will post no more, if so.
+CALLS = 8
+POLL = 9  # From the collector: post the calls so far, at once.
+PAIRED = 10  # The last call paired, the request served, notes by call, and any end with its reason.
+# Between processes, with no group.
+LEAVING = 11  # Whether the job goes on without this rank's guard, and its position if it has ended.
+STORE_CLOSING = 12  # That position. Its farewell may come too late.
+SETTLED = 13  # The reply: this rank needs the store no longer.
+WHERE = 14  # An inquiry's turn.
+HERE = 15  # That turn, the rank's position, and those of the dead on its host.
+RULING = 16  # A `Ruling`, or nothing.
 
 
 class Known(enum.IntEnum):
@@ -55,8 +64,9 @@ def decode(data: bytes) -> Any:
     return marshal.loads(zlib.decompress(data[1:]) if data[0] == ord("z") else data[1:])
 
 
-def farewell(job_goes_on: bool) -> bytes:
-    return encode([(LEAVING, "", [(job_goes_on,)])])
+def farewell(job_goes_on: bool, position: bytes | None = None) -> bytes:
+    """A guard's last word."""
+    return encode([(LEAVING, "", [(job_goes_on, position)])])
 
 
 def encode_sections(sections: list[Section]) -> Iterator[bytes]:

@@ -28,6 +28,9 @@ class Mailbox(Protocol):
     def leave(self, farewell: bytes) -> None:
         """Send `farewell` to each rank that knows this one, and to any that looks for it later."""
 
+    def is_first_to(self, act: str) -> bool:
+        """True for exactly one of the ranks that ask."""
+
     def note_all_started(self) -> None:
         """Every rank of the job has announced itself, if it ever will."""
 
@@ -36,6 +39,7 @@ class Peers:
     def __init__(self, mailbox: Mailbox, rank: int, world_size: int) -> None:
         self.mailbox, self.rank, self.world_size = mailbox, rank, world_size
         self.departed: dict[int, bool] = {}  # Whether the job goes on without that rank's guard.
+        self.last_words: dict[int, bytes] = {}  # The positions of those whose job has ended.
         self._outbox: dict[int, dict[tuple[int, str], list[Row]]] = {}
 
     def post(self, rank: int, kind: int, key: str, row: Row) -> None:
@@ -43,6 +47,10 @@ class Peers:
         if sections is None:
             sections = self._outbox[rank] = defaultdict(list)
         sections[kind, key].append(row)
+
+    @property
+    def has_own_mail(self) -> bool:
+        return self.rank in self._outbox
 
     def take_own(self) -> list[Section]:
         """What this process has posted to itself."""

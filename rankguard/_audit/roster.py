@@ -50,6 +50,7 @@ class Roster:
             alike = VERSION, WIRE_VERSION, size, manner, self.connection.name
             fingerprint = xxhash.xxh3_64_hexdigest(repr(alike).encode())
             self._job = f"{self._root}/{self._epoch}/{fingerprint}"
+            self.job_name = xxhash.xxh3_64_hexdigest(self._job.encode())
             self.connection.write(f"{self._job}/rank/{rank}", self._address)
             self.connection.add(f"{self._job}/count", 1)  # Its reply shows that the write is done.
         except BaseException:

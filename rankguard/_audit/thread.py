@@ -15,14 +15,14 @@ from typing import Any, cast
 from rankguard import _reasons as reasons
 from rankguard._audit import budget
 from rankguard._audit.auditor import Auditor, Scope, Settlement
-from rankguard._audit.member import Outcomes
 from rankguard._audit.messages import farewell
-from rankguard._audit.respond import conclude
+from rankguard._audit.process import Process
 from rankguard._audit.roster import Roster
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 from rankguard._reporting import log
 from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
+from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 
@@ -39,24 +39,27 @@ WarnInactive = Callable[[GroupState, str, Site, Callable[[], bool]], None]
 class Audit:
     """The methods are for the program's threads. None of them touches the store."""
 
-    def __init__(self, roster: Roster, rank: int, world_size: int, warn: WarnInactive) -> None:
-        self._connection = roster.connection
+    def __init__(
+        self, roster: Roster, last_calls: LastCalls, rank: int, world_size: int, warn: WarnInactive
+    ) -> None:
+        self._connection, self._last_calls = roster.connection, last_calls
         self.longest_wait = budget.longest_wait(world_size)
         self._longest_grace = budget.longest_grace(world_size)
+        self._longest_inquiry = 2 * budget.longest_silence(world_size)
         self.has_missed_a_guard = False
         self._advises = rank == 0 and world_size >= budget.LARGE_JOB
 
-        def warn_inactive(record: Record, state: GroupState) -> None:
+        def warn_inactive(op: str, site: Site, state: GroupState) -> None:
             self.has_missed_a_guard = True
-            warn(state, record.plan.op.name, record.plan.site, partial(roster.is_first_to, "warn"))
+            warn(state, op, site, partial(roster.is_first_to, "warn"))
 
-        outcomes = Outcomes(conclude, warn_inactive, self._release)
-        self._auditor = Auditor(roster, rank, world_size, outcomes)
+        self._process = process = Process(last_calls, warn_inactive)
+        self._auditor = Auditor(roster, rank, world_size, process, process)
         self._commands: deque[Callable[[float], object]] = deque()  # Each takes the time.
         self._unopened: deque[GroupState] = deque()
         self._noticed: set[GroupState] = set()  # So that a stuck thread's commands do not pile up.
         self._waits: set[threading.Event] = set()  # They all end when the thread does.
-        self._admitted_bytes = self._released_bytes = 0  # By the program, and by the thread.
+        self._admitted_bytes = 0
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
         self._ended = threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
@@ -73,7 +76,7 @@ class Audit:
     @property
     def has_room(self) -> bool:
         """Whether the records that are not done with are within their memory budget."""
-        return self._admitted_bytes - self._released_bytes < budget.JOURNAL_BYTES
+        return self._admitted_bytes - self._process.released_bytes < budget.JOURNAL_BYTES
 
     def admit(self, record: Record) -> None:
         """Count a record that has gone into its group's journal against the budget."""
@@ -104,21 +107,33 @@ class Audit:
             state.stalled |= record.answer is None and seconds >= self.longest_wait
         return record.answer is not None
 
-    def settle(self, through: Mapping[GroupState, int]) -> None:
-        """Wait for the verdicts on each group's calls, up to a number, whose bytes have arrived."""
-        for state in self._settle(_worth_waiting_for(through), Scope.ARRIVED, self.longest_wait):
+    def settle(self, through: Mapping[GroupState, int], pairs: bool = False) -> None:
+        """Wait for the verdicts on each group's calls, up to a number, whose bytes have arrived.
+
+        With `pairs`, also for the pairing of the calls that every member has made by now.
+        """
+        through = _worth_waiting_for(through, pairs)
+        for state in self._settle(through, Scope.ARRIVED, self.longest_wait, pairs):
             state.stalled = True
 
     def catch_up(self, states: Iterable[GroupState]) -> None:
         """Like `settle` for all calls, but it waits for the thread even if there are none."""
         through = {state: state.launched for state in states if not state.stalled}
-        self._settle(through, Scope.ARRIVED, self.longest_wait)
+        self._settle(through, Scope.ARRIVED, self.longest_wait, pairs=True)
 
     def flush(self, states: Iterable[GroupState], scope: Scope = Scope.COMPLETED) -> None:
         """Also wait, less long, for the calls that may have completed without their peers."""
         through = {state: state.launched for state in states}
-        self.settle({state: last for state, last in through.items() if not state.has_failed})
-        self._settle(_worth_waiting_for(through), scope, self._longest_grace)
+        self.settle({s: last for s, last in through.items() if not s.has_failed}, pairs=True)
+        self._settle(_worth_waiting_for(through, True), scope, self._longest_grace, pairs=True)
+
+    def explain_failure(self) -> None:
+        """A call has failed for lack of a peer or of time. Wait briefly for its explanation."""
+        watch = self._auditor.watch
+        if self._may_wait():
+            self._await(partial(watch.on_failure, True), self._longest_inquiry)
+        if self._ended.is_set():  # The store may have gone with that peer.
+            self._without_thread(lambda: watch.on_failure(False, tuple, time.monotonic()))
 
     def drop(self, states: list[GroupState]) -> None:
         self.flush(states, Scope.COLLECTED)
@@ -129,6 +144,7 @@ class Audit:
     def stop(self, states: list[GroupState], job_goes_on: bool, hosts_store: bool) -> None:
         """Settle what is open, count what cannot be, and end the thread."""
         try:
+            self._command(self._auditor.look_for_the_dead)
             self.flush(states, Scope.COLLECTED)
             if hosts_store and not job_goes_on and self._may_wait():
                 self._await(self._auditor.close_store, self._longest_grace)
@@ -138,16 +154,19 @@ class Audit:
                 self._stopped = self._stopped or reasons.TAGS_LOST
                 self._connection.interrupt()
             self._ended.wait(_JOIN_SECONDS)
+            if self._stopped == reasons.STORE_GONE and not job_goes_on:
+                self._without_thread(lambda: self._auditor.watch.end(False, time.monotonic()))
             self._abandon()
+            reporter.set_stall(None)
             reporter.ledger.close_pending(self._stopped or reasons.TAGS_LOST)
 
     def _settle(
-        self, through: dict[GroupState, int], scope: Scope, seconds: float
+        self, through: dict[GroupState, int], scope: Scope, seconds: float, pairs: bool = False
     ) -> list[GroupState]:
         """Returns the groups that were not settled in time."""
 
         def start(done: Callable[[], object], now: float) -> None:
-            self._auditor.settle(Settlement(through, scope, done), now)
+            self._auditor.settle(Settlement(through, scope, done, pairs), now)
 
         if through and self._may_wait() and not self._await(start, seconds):
             return list(through)
@@ -178,9 +197,6 @@ class Audit:
         self._noticed.discard(state)
         self._auditor.notice(state, now)
 
-    def _release(self, record: Record) -> None:
-        self._released_bytes += record.plan.record_bytes
-
     def _leave(self, job_goes_on: bool, now: float) -> None:
         self._stopped = self._stopped or reasons.TAGS_LOST
         self._auditor.leave(job_goes_on, now)
@@ -207,6 +223,7 @@ class Audit:
 
     def _serve(self, roster: Roster) -> None:
         seconds = 0.0
+        self._last_calls.remove_old_files()
         while self._stopped is None:
             _stay_unlisted()
             mail = roster.receive(seconds)
@@ -222,15 +239,22 @@ class Audit:
 
     def _abandon(self) -> None:
         reason = self._stopped or reasons.TAGS_LOST
+        self._without_thread(lambda: self._auditor.abandon(reason, list(self._unopened)))
+
+    def _without_thread(self, action: Callable[[], object]) -> None:
         if self._turn.acquire(timeout=_JOIN_SECONDS):  # A logging handler may be holding it.
             try:
-                self._auditor.abandon(reason, list(self._unopened))
+                action()
             finally:
                 self._turn.release()
 
 
-def _worth_waiting_for(through: Mapping[GroupState, int]) -> dict[GroupState, int]:
-    return {state: last for state, last in through.items() if last and not state.stalled}
+def _worth_waiting_for(through: Mapping[GroupState, int], pairs: bool) -> dict[GroupState, int]:
+    return {
+        state: last
+        for state, last in through.items()
+        if (last or (pairs and state.trace.launched)) and not state.stalled
+    }
 
 
 def _stay_unlisted() -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rankguard._call import Pattern
 from rankguard._finding import Problem
 from rankguard._site import LEVEL_BYTES, Site
-from rankguard._text import short_site
+from rankguard._text import printable, short_site
 
 if TYPE_CHECKING:
     from rankguard._journal.plan import Plan
@@ -108,4 +108,4 @@ def _crossed(plan: Plan, peer: int, level: int, cycle: list[_Pairing]) -> Proble
         " data. Use one order on all ranks. If they are two branches that ranks take in turn,"
         " move the call out of the branches."
     )
-    return Problem("crossed_calls", "warning", "; ".join(steps), remedy)
+    return Problem("crossed_calls", "warning", printable("; ".join(steps)), remedy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
@@ -88,6 +89,12 @@ def gloo_connects_lazily() -> bool:
 def calls_made_on(backend: Any) -> int:
     """The backend's own count. Sends and receives may add to it, so ranks need not agree."""
     return int(backend._get_sequence_number_for_group())
+
+
+def timeout_of(backend: Any) -> float:
+    """In seconds. It is infinite for a backend that does not say."""
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    return math.inf if timeout is None else float(timeout.total_seconds())
 
 
 def is_second_world(group: Any) -> bool:

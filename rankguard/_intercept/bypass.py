@@ -11,27 +11,29 @@ import torch
 from torch.distributed import ProcessGroup
 
 from rankguard import _reasons as reasons
+from rankguard._call import Op
 from rankguard._context import holding, unguarded
 from rankguard._intercept.backends import unwrapped
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.listener import CallListener
-from rankguard._intercept.ops import OPS
+from rankguard._intercept.ops import OPS, OPS_WITHOUT_SLOTS
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
 from rankguard._intercept.sites import find_site
 from rankguard._reporting.internal_errors import log_internal_errors
 
-_OP_OF_METHOD = {name: row.op.name for row in OPS.values() for name in row.methods}
+_OP_OF_METHOD = {name: row.op for row in OPS.values() for name in row.methods}
+_OP_OF_METHOD |= {name: op for op, name in OPS_WITHOUT_SLOTS.values() if name}
 
 # A Python group often hands the call on to a raw backend. That is one call.
 _counted = ContextVar("rankguard_bypass_counted", default=False)
 
 
 def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
-    def count(op: str, inner: Any, group: Any, args: Any, kwargs: Any) -> Any:
+    def count(op: Op, inner: Any, group: Any, args: Any, kwargs: Any) -> Any:
         if not (_counted.get() or unguarded.get()):
             with log_internal_errors:
-                listener.passed_through(op, group, find_site(), reasons.BYPASSED)
+                listener.passed_through(op.name, group, find_site(), reasons.BYPASSED)
         with holding(_counted, True):
             return inner(*args, **kwargs)
 
@@ -43,11 +45,11 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
         for subclass in cls.__subclasses__():
             watch_python_group(subclass)
 
-    def counting(op: str, inner: Any) -> Any:
+    def counting(op: Op, inner: Any) -> Any:
         def numbered(*args: Any, **kwargs: Any) -> Any:
             launch = Launch(inner, args, kwargs, lambda work: work)
             try:
-                launch() if unguarded.get() else listener.raw_collective(unwrapped(args[0]), launch)
+                listener.raw_collective(op, unwrapped(args[0]), launch)
                 return launch.results[0]
             except Exception as error:
                 result = launch.finish(error)

@@ -1,14 +1,15 @@
-"""Labels FSDP2's collectives with their module."""
+"""Labels FSDP2's collectives with their module, and its reductions with their parameters too."""
 
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from rankguard._context import current_module
+from rankguard._context import current_module, holding
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.sites import frames_from
 from rankguard._reporting.internal_errors import log_internal_errors
@@ -23,6 +24,7 @@ def install_fsdp_labels(patches: Patches) -> None:
     def patch(module: Any) -> None:
         for method in ("unshard", "post_backward"):
             patches.wrap(module.FSDPParamGroup, method, _labelled)
+        patches.wrap(module, "foreach_reduce", _labelled_with_parameters)
 
     patches.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", patch)
 
@@ -30,13 +32,31 @@ def install_fsdp_labels(patches: Patches) -> None:
 def _labelled(wrapped: Any, param_group: Any, args: Any, kwargs: Any) -> Any:
     name = ""
     with log_internal_errors:
-        path = (param_group._module_fqn or _root_name(param_group)).split(".")
-        name = ".".join(part for part in path if part not in _WRAPPER_NAMES)
+        name = _unwrapped(param_group._module_fqn or _root_name(param_group))
     token = current_module.set(name)
     try:
         return wrapped(*args, **kwargs)
     finally:
         current_module.reset(token)
+
+
+def _labelled_with_parameters(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """FSDP reduces only the parameters that have gradients, and two may be of one size."""
+    name = current_module.get()
+    with log_internal_errors:
+        name = _with_parameters(name, tuple([parameter._param_fqn for parameter in args[0]]))
+    with holding(current_module, name):
+        return wrapped(*args, **kwargs)
+
+
+@lru_cache(maxsize=1024)
+def _with_parameters(module: str, paths: tuple[str | None, ...]) -> str:
+    names = ", ".join(_unwrapped(path or "?").removeprefix(f"{module}.") for path in paths)
+    return f"{module} (gradients of {names})".lstrip()
+
+
+def _unwrapped(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
 
 
 def _root_name(param_group: Any) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +13,18 @@ from torch.distributed import ProcessGroup, ReduceOp, Work
 from torch.utils._pytree import tree_leaves
 
 from rankguard import _reasons as reasons
-from rankguard._call import ALL_GATHER, BARRIER, Call, Route
+from rankguard._call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Call, Op, Route
 from rankguard._context import unguarded
+from rankguard._description import ANY_SOURCE
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.listener import CallListener
-from rankguard._intercept.ops import OPS, WRITING_OPS, Row
+from rankguard._intercept.ops import OPS, OPS_WITHOUT_SLOTS, Row
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import no_torch_modes, untraced
 from rankguard._intercept.sites import caller_argument, find_site
+from rankguard._intercept.threads import means_lost_contact, waits
 from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
-from rankguard._site import UNKNOWN_SITE
+from rankguard._site import UNKNOWN_SITE, Site
 
 Kernel = Callable[..., Any]
 Device = tuple[torch.device, str]  # With its type.
@@ -31,7 +35,7 @@ Receive = Callable[[Any, Launch, bool, Device, bool], None]
 _C: Any = torch._C
 _BENEATH_US = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _META = _C.DispatchKey.Meta
-_OUR_FRAMES = 3  # From a `Receive` up to torch's own.
+_OUR_FRAMES = 4  # From `_site` up to torch's own.
 _CPU = torch.device("cpu"), "cpu"
 _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
@@ -42,13 +46,13 @@ def install_kernels(patches: Patches, listener: CallListener) -> None:
         for name, row in OPS.items()
         if not row.optional or hasattr(torch.ops.c10d, name)
     }
-    kernels |= {name: _writing_kernel(_find("c10d", name), listener) for name in WRITING_OPS}
-    kernels["barrier"] = _barrier_kernel(_find("c10d", "barrier"), listener)
+    for name, (op, _) in OPS_WITHOUT_SLOTS.items():
+        kernels[name] = _slotless_kernel(_find("c10d", name), op, listener)
     _register(patches, "c10d", kernels)
 
     functional = "_c10d_functional"
-    waits = [n for n in ("wait_tensor", "wait_tensors") if hasattr(torch.ops._c10d_functional, n)]
-    _register(patches, functional, {n: _wait_kernel(_find(functional, n), listener) for n in waits})
+    names = [n for n in ("wait_tensor", "wait_tensors") if hasattr(torch.ops._c10d_functional, n)]
+    _register(patches, functional, {n: _wait_kernel(_find(functional, n), listener) for n in names})
 
 
 def _find(namespace: str, name: str) -> Any:
@@ -105,10 +109,19 @@ def _device_of(nested: Any) -> tuple[torch.device, str]:
         return next(((device, device.type) for device in devices), _CPU)
 
 
+def _site() -> Site:
+    try:
+        return find_site(_OUR_FRAMES)
+    except Exception as error:
+        log_internal_error(error)
+        return UNKNOWN_SITE
+
+
 def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kernel:
     # Unlike `get_kernel(...).call_boxed`, this releases the GIL. Gloo deadlocks otherwise.
     redispatch = op._handle.redispatch_boxed
     async_at = _position(op, "async_op", "asyncOp")
+    is_message = _position(op, "tag") is not None
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         launch = None
@@ -116,11 +129,10 @@ def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kerne
             beneath_us, is_fake, is_cpu = _read_keys(keyset)
             launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
             if async_at is None:
-                blocking = caller_argument("async_op") is False
+                blocking = not is_message and caller_argument("async_op") is False
             else:  # Trailing arguments that have their default are left out.
                 blocking = len(args) > async_at and not args[async_at]
-            if not unguarded.get():
-                receive(args, launch, is_fake, _CPU if is_cpu else _device_of(args[:2]), blocking)
+            receive(args, launch, is_fake, _CPU if is_cpu else _device_of(args[:2]), blocking)
             if not launch.results:
                 launch()
             return launch.results[0]
@@ -137,56 +149,69 @@ def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kerne
 
 def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
     pattern = row.op.pattern
-    plain_route = Route(pattern)
+    plain_route, is_coalesced = Route(pattern), "coalesced" in row.op.name
     root_at, reduce_op_at = _position(op, "root_rank"), _position(op, "reduce_op")
     if _position(op, "process_group") != 2 or pattern.rooted != (root_at is not None):
         raise AttributeError(f"{op._schema} does not have the arguments that we know")
 
     def receive(args: Any, launch: Launch, is_fake: bool, device: Device, blocking: bool) -> None:
-        group, site = ProcessGroup.unbox(args[2]), UNKNOWN_SITE
-        try:
-            site = find_site(_OUR_FRAMES)
-        except Exception as error:
-            log_internal_error(error)
+        group, site = ProcessGroup.unbox(args[2]), _site()
         if is_fake:
-            listener.passed_through(row.op.name, group, site, reasons.FAKE)
+            if not unguarded.get():
+                listener.passed_through(row.op.name, group, site, reasons.FAKE)
             return
         route = Route(pattern, args[root_at]) if root_at else plain_route
         reduce_op = _name_of(args[reduce_op_at]) if reduce_op_at else ""
         call = Call(row.op, route, group, *device, blocking, site, reduce_op)
-        listener.collective(call, partial(row.layout, args[0], args[1], args[3:]), launch)
+        if is_coalesced:
+            call.parts = len(args[1])
+        if unguarded.get():
+            listener.own_collective(call, launch)
+        else:
+            listener.collective(call, partial(row.layout, args[0], args[1], args[3:]), launch)
 
     return _call_kernel(op, receive, listener.missed_call)
 
 
-def _barrier_kernel(op: Any, listener: CallListener) -> Kernel:
+def _slotless_kernel(op: Any, named: Op, listener: CallListener) -> Kernel:
+    pattern = named.pattern
+    plain_route = Route(pattern, ANY_SOURCE if pattern is RECEIVE else 0)
+    root_at, reduce_op_at = _position(op, "root_rank", "src", "dst"), _position(op, "reduce_op")
+    tag_at, has_data = _position(op, "tag"), pattern not in (BARRIER, MONITORED_BARRIER)
+    if _position(op, "process_group") != 1:
+        raise AttributeError(f"{op._schema} does not have the arguments that we know")
+    is_message = pattern in (SEND, RECEIVE)
+    tell = listener.message if is_message else listener.collective_without_slots
+
     def receive(args: Any, launch: Launch, is_fake: bool, device: Device, blocking: bool) -> None:
-        if not is_fake:
-            group = ProcessGroup.unbox(args[1])
-            listener.barrier(Call(BARRIER, Route(ALL_GATHER), group, *device, blocking), launch)
+        group, site = ProcessGroup.unbox(args[1]), _site()
+        if is_fake:
+            if not (is_message or unguarded.get()):
+                listener.passed_through(named.name, group, site, reasons.FAKE)
+            return
+        route = Route(pattern, args[root_at]) if root_at else plain_route
+        reduce_op = _name_of(args[reduce_op_at]) if reduce_op_at else ""
+        call = Call(named, route, group, *device, blocking, site, reduce_op)
+        if tag_at:
+            call.tag = args[tag_at]
+        tell(call, args[0] if has_data else (), launch)
 
-    return _call_kernel(op, receive, lambda: None)
-
-
-def _writing_kernel(op: Any, listener: CallListener) -> Kernel:
-    is_receive = "recv" in op.name()
-
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = _read_keys(keyset)
-        result = op.redispatch(keys.beneath_us, *args, **kwargs)
-        if listener.watching and not keys.is_fake:
-            with log_internal_errors:
-                group = None if is_receive else ProcessGroup.unbox(args[1])
-                listener.write(args[0], group, _work_of(result))
-        return result
-
-    return kernel
+    return _call_kernel(op, receive, listener.missed_pairing)
 
 
 def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
     def kernel(keyset: Any, waited: Any) -> Any:
-        keys = _read_keys(keyset)
-        result = op.redispatch(keys.beneath_us, waited)
+        keys, thread = _read_keys(keyset), get_ident()
+        try:
+            waits[thread] = monotonic(), False
+            result = op.redispatch(keys.beneath_us, waited)
+        except Exception as error:
+            if means_lost_contact(error):
+                with log_internal_errors:
+                    listener.lost_contact()
+            raise
+        finally:
+            waits.pop(thread, None)
         if listener.watching and not keys.is_fake:
             with log_internal_errors:
                 listener.tensors_waited(waited if isinstance(waited, list) else [waited])

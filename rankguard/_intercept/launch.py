@@ -21,13 +21,19 @@ class Launch:
     ) -> None:
         self._start, self._args, self._kwargs, self._work_of = start, args, kwargs, work_of
 
-    def __call__(self) -> Any:
-        """Returns the call's Work, if it has one."""
+    @classmethod
+    def nothing(cls) -> Launch:
+        return cls(lambda: None, (), {}, lambda _: None)
+
+    def __call__(self) -> None:
         try:
             self.results = (self._start(*self._args, **self._kwargs),)
         except Exception as error:
             self.failed, self.was_rejected = True, not is_interruption(error)
             raise
+
+    def work(self) -> Any:
+        """The Work of a call that has been launched, if it has one."""
         return self._work_of(self.results[0])
 
     def finish(self, error: Exception) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from rankguard._call import Call, LayOut
+from rankguard._call import Call, LayOut, Op
 from rankguard._intercept.launch import Launch
 from rankguard._site import Site
 
@@ -19,21 +19,29 @@ class CallListener(Protocol):
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None: ...
 
-    def barrier(self, call: Call, launch: Launch) -> None: ...
+    def own_collective(self, call: Call, launch: Launch) -> None:
+        """One with slots that rankguard's own functions make, and check for themselves."""
 
-    def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
-        """A call that we do not check has started to write `tensors`.
+    def collective_without_slots(
+        self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
+    ) -> None: ...
 
-        A receive comes with no group, because it does not run in order with the collectives.
-        """
+    def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
+        """A send or a receive."""
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
 
-    def raw_collective(self, backend: Any, launch: Launch) -> None:
+    def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
         """The program calls a backend itself. Its peers may make that call through the group."""
 
     def missed_call(self) -> None:
         """A call may have been launched without the listener's knowledge."""
+
+    def missed_pairing(self) -> None:
+        """Likewise, for a call without slots."""
+
+    def lost_contact(self) -> None:
+        """A call has failed, for lack of a peer or of time. The program is about to learn that."""
 
     def completed(self, work: Any, waited: bool) -> None: ...
 

@@ -1,7 +1,7 @@
-"""The order-sensitive dispatcher ops, and how each lays out its inputs and outputs.
+"""The dispatcher's ops, and how each that has slots lays out its inputs and outputs.
 
-Every op takes its outputs, its inputs and its group, in that order. `OPS` is the one list of them:
-the kernels, the hooks on raw backends and the doctor all read it.
+`OPS` is the one list of those: the kernels, the hooks on raw backends and the doctor all read it.
+Each takes its outputs, its inputs and its group, in that order.
 """
 
 from __future__ import annotations
@@ -15,10 +15,17 @@ from torch import Tensor
 
 from rankguard._call import (
     ALL_GATHER,
+    ALL_REDUCE,
     ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
     GATHER,
+    MONITORED_BARRIER,
+    RECEIVE,
+    REDUCE,
     REDUCE_SCATTER,
     SCATTER,
+    SEND,
     Chunks,
     Op,
     Parts,
@@ -188,12 +195,15 @@ OPS = {
     ),
 }
 
-# These have no order to check, but may overwrite the output of a call that is still in flight.
-WRITING_OPS = (
-    "allreduce_",
-    "allreduce_coalesced_",
-    "broadcast_",
-    "reduce_",
-    "recv_",
-    "recv_any_source_",
-)
+# Each takes its tensors and its group. Those that are paired come with their name on a backend.
+OPS_WITHOUT_SLOTS = {
+    "allreduce_": (Op("all_reduce", ALL_REDUCE), "allreduce"),
+    "allreduce_coalesced_": (Op("all_reduce_coalesced", ALL_REDUCE), "allreduce_coalesced"),
+    "broadcast_": (Op("broadcast", BROADCAST), "broadcast"),
+    "reduce_": (Op("reduce", REDUCE), "reduce"),
+    "barrier": (Op("barrier", BARRIER), "barrier"),
+    "monitored_barrier_": (Op("monitored_barrier", MONITORED_BARRIER), "monitored_barrier"),
+    "send": (Op("send", SEND), None),
+    "recv_": (Op("recv", RECEIVE), None),
+    "recv_any_source_": (Op("recv", RECEIVE), None),
+}

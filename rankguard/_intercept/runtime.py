@@ -17,7 +17,7 @@ _profiling = _C._autograd._profiler_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
 _autocasting = _C._is_any_autocast_enabled
 _transforming = _C._are_functorch_transforms_active
-_no_function_modes: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
+no_function_modes: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
 def hide_from_dynamo(function: F) -> F:
@@ -49,7 +49,7 @@ def no_torch_modes() -> AbstractContextManager[object]:
     """Tensor work in this block meets no mode, autocast, transform or profiler of the program's."""
     if _profiling() or _dispatch_modes() or _autocasting() or _transforming():
         return _no_modes_at_all()
-    return _no_function_modes()
+    return no_function_modes()
 
 
 def below_autograd() -> AbstractContextManager[object]:
@@ -60,7 +60,7 @@ def below_autograd() -> AbstractContextManager[object]:
 @contextmanager
 def _no_modes_at_all() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_no_function_modes())
+        stack.enter_context(no_function_modes())
         stack.enter_context(_C._DisableTorchDispatch())
         stack.enter_context(_C._DisableAutocast())
         stack.enter_context(_C._DisableFuncTorch())

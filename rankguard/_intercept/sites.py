@@ -44,6 +44,9 @@ _OWNERS = {
 # These only hand a call on.
 _PLUMBING = ("torch", "rankguard", "wrapt", "typing_extensions", "deepspeed.comm")
 _ROOTED_HELPERS = ("gather_object", "scatter_object_list")
+_BLOCKING = ("send", "recv", "monitored_barrier")
+_BACKWARD = ("torch.autograd.graph", "_engine_run_backward")
+_DDP_STEP = ("torch.nn.parallel", "torch.distributed.algorithms.ddp_comm_hooks")
 _DIFFERENTIABLE = {
     ("torch._library.autograd", "forward"),
     ("torch._functorch._aot_autograd.runtime_wrappers", "forward"),
@@ -72,16 +75,16 @@ def find_site(skipped: int = 0) -> Site:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
         frames = frames_from(innermost)
-        cached = _cache[tuple(key)] = _read_site(frames), [frame.f_code for frame in frames]
+        cached = _cache[tuple(key)] = read_site(frames), [frame.f_code for frame in frames]
     return cached[0]
 
 
 def caller_argument(name: str) -> Any:
     """An argument of the `torch.distributed` function that made this call, which old ops lack."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _within(_module(frame), _DISPATCH):
+    while frame is not None and is_within(module_of(frame), _DISPATCH):
         frame = frame.f_back
-    return frame.f_locals.get(name) if frame is not None and _module(frame) == _C10D else None
+    return frame.f_locals.get(name) if frame is not None and module_of(frame) == _C10D else None
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
@@ -92,15 +95,18 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def _read_site(frames: list[FrameType]) -> Site:
+def read_site(frames: list[FrameType]) -> Site:
+    """`frames` are one thread's, innermost first."""
     callers = [frame for frame in frames if not _is_plumbing(frame)]
-    outside_torch = [frame for frame in callers if not _within(_module(frame), ("torch",))]
+    outside_torch = [frame for frame in callers if not is_within(module_of(frame), ("torch",))]
     own = [frame for frame in outside_torch if not _is_installed(frame)]
     site = next(iter(own or outside_torch or callers), None)
     maker = next(iter(callers), None)
     beneath = frames[: frames.index(maker)] if maker else frames
-    functions = {(_module(frame), frame.f_code.co_name) for frame in beneath}
-    entries = ((_module(f), f.f_code.co_name) for f in frames if not _within(_module(f), _DISPATCH))
+    functions = {(module_of(frame), frame.f_code.co_name) for frame in beneath}
+    entries = (
+        (module_of(f), f.f_code.co_name) for f in frames if not is_within(module_of(f), _DISPATCH)
+    )
     caller = next(entries, ("", ""))
     return Site(
         where=_line(site) if site else UNKNOWN_SITE.where,
@@ -108,12 +114,15 @@ def _read_site(frames: list[FrameType]) -> Site:
         stack=tuple(map(_line, outside_torch)),
         signature=_signature(outside_torch, own or outside_torch),
         owner=_owner(maker) if maker else None,
-        in_checkpoint=any(_within(_module(frame), _CHECKPOINTING) for frame in frames),
+        in_checkpoint=any(is_within(module_of(frame), _CHECKPOINTING) for frame in frames),
         in_rooted_helper=any((_C10D, name) in functions for name in _ROOTED_HELPERS),
         compiled=any(map(_is_generated, beneath)),
         differentiable=not functions.isdisjoint(_DIFFERENTIABLE),
         returns_handle=caller[0] == _C10D,
         waits_in_cpp=caller in _WAIT_IN_CPP,
+        blocks=any((_C10D, name) in functions for name in _BLOCKING),
+        by_ddp=caller == _BACKWARD or bool(maker and is_within(module_of(maker), _DDP_STEP)),
+        shadows=any(module_of(frame) == "torch.distributed.algorithms.join" for frame in frames),
     )
 
 
@@ -126,18 +135,18 @@ def _signature(frames: list[FrameType], own: list[FrameType]) -> bytes:
     return b"".join(xxhash.xxh32_digest(ascii(part).encode()) for part in parts)
 
 
-def _module(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
 @lru_cache(maxsize=4096)
-def _within(module: str, packages: tuple[str, ...]) -> bool:
+def is_within(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == package or module.startswith(package + ".") for package in packages)
 
 
 def _owner(frame: FrameType) -> str | None:
-    module = _module(frame)
-    return next((name for package, name in _OWNERS.items() if _within(module, (package,))), None)
+    module = module_of(frame)
+    return next((name for package, name in _OWNERS.items() if is_within(module, (package,))), None)
 
 
 def _is_installed(frame: FrameType) -> bool:
@@ -145,14 +154,14 @@ def _is_installed(frame: FrameType) -> bool:
 
 
 def _is_generated(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith("<eval_with_key>") or _within(
-        _module(frame), ("torch._inductor", "torch.fx")
+    return frame.f_code.co_filename.startswith("<eval_with_key>") or is_within(
+        module_of(frame), ("torch._inductor", "torch.fx")
     )
 
 
 def _is_plumbing(frame: FrameType) -> bool:
-    module, path = _module(frame), frame.f_code.co_filename
-    if _within(module, _PLUMBING):
+    module, path = module_of(frame), frame.f_code.co_filename
+    if is_within(module, _PLUMBING):
         return not (module.startswith("torch.") and _owner(frame))
     if _is_generated(frame):
         return True

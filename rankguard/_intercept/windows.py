@@ -19,6 +19,7 @@ _WINDOWS = (
 
 class _Depth(threading.local):
     value = 0  # NCCL's groups belong to the thread, not to a communicator.
+    estimating = False
 
 
 _depth = _Depth()
@@ -28,19 +29,25 @@ def inside_window() -> bool:
     return _depth.value > 0
 
 
+def estimating_time() -> bool:
+    """Whether the window's calls will never run."""
+    return _depth.estimating
+
+
 def install_window_hooks(patches: Patches) -> None:
     for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
         owner = getattr(torch._C._distributed_c10d, name, object)
         for start, end in _WINDOWS:
             if start in vars(owner):
-                patches.replace(owner, start, _opening(getattr(owner, start)))
+                patches.replace(owner, start, _opening(getattr(owner, start), "estimate" in start))
                 patches.replace(owner, end, _closing(getattr(owner, end)))
 
 
-def _opening(inner: Any) -> Any:
+def _opening(inner: Any, estimates: bool = False) -> Any:
     def start(*args: Any, **kwargs: Any) -> Any:
         result = inner(*args, **kwargs)
         _depth.value += 1
+        _depth.estimating |= estimates
         return result
 
     return untraced(start)
@@ -49,6 +56,7 @@ def _opening(inner: Any) -> Any:
 def _closing(inner: Any) -> Any:
     def end(*args: Any, **kwargs: Any) -> Any:
         _depth.value = max(_depth.value - 1, 0)
+        _depth.estimating &= _depth.value > 0
         return inner(*args, **kwargs)
 
     return untraced(end)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from threading import get_ident
+from time import monotonic
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from rankguard import _reasons as reasons
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
+from rankguard._intercept.threads import means_lost_contact, waits
 from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors, reason_for
 from rankguard._signals import is_interruption
 
@@ -46,8 +49,10 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         tracer, waited = set_eval_frame(None), False
         try:
+            waits[get_ident()] = monotonic(), bool(args or kwargs)
             result = inner_wait(self, *args, **kwargs)
             waited = True
+            waits.pop(get_ident(), None)
             listener.completed(self, True)
         except BaseException as error:
             if waited or is_interruption(error):  # The program may now reuse the output unseen.
@@ -56,9 +61,12 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
                 with log_internal_errors:
                     if inner_is_completed(self):  # Otherwise only this wait timed out.
                         listener.lost(self, reasons.FAILED)
+                        if means_lost_contact(error):
+                            listener.lost_contact()
                 raise
         finally:
             set_eval_frame(tracer)
+            waits.pop(get_ident(), None)
         return result
 
     def is_completed(self: Any) -> Any:

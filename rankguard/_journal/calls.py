@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import Call, LayOut
+from rankguard._call import BARRIER, RECEIVE, Call, LayOut, Op
+from rankguard._context import unguarded
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.windows import inside_window
+from rankguard._intercept.threads import means_lost_contact
 from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
 from rankguard._journal.completion import on_complete
+from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.launch import launch_call, reason_nothing_runs
 from rankguard._journal.readings import current_stream
-from rankguard._reporting.internal_errors import reason_for
-from rankguard._reporting.reporter import reporter
+from rankguard._journal.slotless import launch_in_trace, launch_message, launch_without_slots
+from rankguard._reporting.internal_errors import log_internal_errors, reason_for
+from rankguard._reporting.reporter import PAIRING, reporter
 from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE, Site
 
@@ -49,43 +53,74 @@ class CallGuard:
             entry.count_unrecorded(reason)
             entry.drop_outputs(reason)
             raise
+        if reporter.unraised:
+            reporter.raise_if_due(PAIRING)
 
-    def barrier(self, call: Call, launch: Launch) -> None:
+    def own_collective(self, call: Call, launch: Launch) -> None:
         state = self.job.state_of(call.process_group, call.device_type)
-        work = launch()
-        if not reason_nothing_runs(call, state):
-            self._track(InFlight(state, call, work=work))
+        with state.lock:
+            state.trace.launch(launch, state.trace.steps.with_slots(call, None))
 
-    def write(self, tensors: Sequence[torch.Tensor], process_group: Any, work: Any) -> None:
-        with no_torch_modes():
-            if not tensors or capturing_graph((device := tensors[0].device).type):
-                return
-            for earlier in self.in_flight.writing(tensors):
-                earlier.drop_outputs(reasons.OUTPUT_GONE)
-            state = process_group and self.job.state_of(process_group, device.type)
-            if not state or not state.on_device or inside_window():
-                return
-            self.in_flight.sweep_if_cheap()
-        # A later call may take this output as its input without waiting for it.
-        self._track(InFlight(state, None, tensors, work, stream=current_stream(device)))
+    def collective_without_slots(
+        self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
+    ) -> None:
+        state = self.job.state_of(call.process_group, call.device_type)
+        deferred = reason_nothing_runs(call, state)
+        try:
+            launch_without_slots(call, tensors, launch, state, deferred)
+        except Exception as error:
+            if launch.was_rejected and means_lost_contact(error):  # As `monitored_barrier` does.
+                with log_internal_errors:
+                    self.lost_contact()
+            raise
+        if unguarded.get():
+            return
+        if call.op.pattern is BARRIER and not deferred:
+            self._track(InFlight(state, call, work=launch.work()))
+        elif self.watching:
+            self._note_write(tensors, launch, None if deferred else state)
+        if state.trace.refusal == reasons.INACTIVE:
+            self.job.warn_inactive(state, call.op.name, call.site)
+        if reporter.unraised:
+            reporter.raise_if_due(PAIRING)
+
+    def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
+        state = self.job.state_of(call.process_group, call.device_type)
+        launch_message(call, tensors, launch, state)
+        if call.op.pattern is RECEIVE and self.watching:
+            self._note_write(tensors, launch, None)  # It does not run in order with collectives.
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
         reporter.count_unverified(name_of(process_group), site, op, reason)
 
-    def raw_collective(self, backend: Any, launch: Launch) -> None:
+    def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
         state = next((state for state in self.job.states() if state.backend is backend), None)
         if state is None:
             launch()
             return
-        with state.lock:
-            state.launch(launch)
+        steps = state.trace.steps.unknown(op.name)
+        if op.pattern.has_slots and not unguarded.get():
+            with state.lock:
+                state.launch(launch, steps)
+        else:
+            launch_in_trace(op, steps, launch, state)
 
     def missed_call(self) -> None:
         for state in self.job.states():
             state.refuse(reasons.OUT_OF_STEP)
         reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
 
+    def missed_pairing(self) -> None:
+        for state in self.job.states():
+            state.trace.refuse(reasons.OUT_OF_STEP)
+
+    def lost_contact(self) -> None:
+        if self.job.audit is not None:
+            self.job.audit.explain_failure()
+
     def completed(self, work: Any, waited: bool) -> None:
+        if reporter.stall is not None:
+            reporter.end_stall_of(threading.get_ident())
         calls = self.in_flight.by_work
         if (entry := calls.get(id(work))) is not None:
             earlier = self._implied_by(entry) if len(calls) > 1 else ()
@@ -115,6 +150,21 @@ class CallGuard:
             on_a_stream = entry.stream is not None and entry.belongs_to_python
             if on_a_stream and raw_is_completed(entry.work):
                 self.completed(entry.work, waited=False)
+
+    def _note_write(
+        self, tensors: Sequence[torch.Tensor], launch: Launch, state: GroupState | None
+    ) -> None:
+        """A call whose data we do not read has started to write `tensors`, in order on `state`."""
+        with no_torch_modes():
+            if not tensors or capturing_graph((device := tensors[0].device).type):
+                return
+            for earlier in self.in_flight.writing(tensors):
+                earlier.drop_outputs(reasons.OUTPUT_GONE)
+            if state is None or not state.on_device:
+                return
+            self.in_flight.sweep_if_cheap()
+        # A later call may take this output as its input without waiting for it.
+        self._track(InFlight(state, None, tensors, launch.work(), stream=current_stream(device)))
 
     def _track(self, entry: InFlight) -> None:
         if entry.work is not None:

@@ -44,7 +44,7 @@ def on_complete(entry: InFlight, job: Job) -> bool:
                 else:
                     _await_verdict(record, own, call, state, job.audit)
                     may_raise |= own is not None
-            if not may_raise or call.op is BARRIER:
+            if not may_raise or call.op.pattern is BARRIER:
                 may_raise |= _end_batch(entry, record, job.audit)
         if entry.fuzz_tally is not None and job.injector is not None:
             outcome = job.injector.fuzz(call, entry.spared)

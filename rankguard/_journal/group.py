@@ -14,6 +14,9 @@ from rankguard._finding import RankGuardError
 from rankguard._intercept.launch import Launch
 from rankguard._journal.plan import Plans
 from rankguard._journal.record import Record
+from rankguard._journal.steps import Step
+from rankguard._journal.trace import Trace
+from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 
@@ -34,6 +37,9 @@ class GroupState:
         self._confirmed: set[bytes] = set()
         self._slipped_at: float = math.inf
 
+        self.timeout = math.inf
+
+        self.trace = Trace(group, key, kind, None)  # All its collectives. The rest is about slots.
         self.plans = Plans(group)
         self.lock = threading.RLock()  # Held around a launch, so that numbers follow its order.
         self.launched = 0
@@ -50,14 +56,19 @@ class GroupState:
         self._launching = False
         self._faulty_lines: set[str] = set()
 
+    def watch(self, last_calls: LastCalls) -> None:
+        """Before its first call, once its origin is known."""
+        self.trace = Trace(self.group, f"{self.key}@{self.origin}", self.kind, last_calls)
+
     def refuse(self, reason: str, explanation: str = "") -> None:
+        self.trace.refuse(reason)
         if self.refusal is None:
             self.explanation, self.refusal = explanation, reason
 
     def slip_at(self, number: int) -> None:
         """The ranks' calls of this number are not one call, so later ones may not be either."""
         self._slipped_at = min(self._slipped_at, number)
-        self.refuse(reasons.OUT_OF_STEP)
+        self.refusal = self.refusal or reasons.OUT_OF_STEP  # Pairing goes on, and may say why.
 
     def origin_for(self, number: int) -> int | None:
         """None if the call may be compared with another on the peers, whatever their origin."""
@@ -72,8 +83,15 @@ class GroupState:
         if len(self._confirmed) == _CALLS_TO_CONFIRM:
             self.origin, self._confirmed = 0, set()
 
-    def launch(self, launch: Launch, record: Record | None = None, doubt: str | None = None) -> Any:
-        """Launch a call, give it the next number, and return its Work. The caller holds `lock`.
+    def launch(
+        self,
+        launch: Launch,
+        steps: tuple[Step, ...],
+        stream: int = 0,
+        record: Record | None = None,
+        doubt: str | None = None,
+    ) -> Any:
+        """Launch a call with slots, number it, and return its Work. The caller holds `lock`.
 
         A call that torch rejects takes no number. After any other exception it is unknown whether
         the peers count the call, so the group is not checked again. With a `doubt`, this rank
@@ -84,7 +102,8 @@ class GroupState:
             self.refuse(reasons.OUT_OF_STEP)  # A signal handler has cut into a launch.
         try:
             self._launching = True
-            work = launch()
+            self.trace.launch(launch, steps, stream) if steps else launch()
+            work = launch.work()
             if record is not None:
                 if self.refusal == reasons.OUT_OF_STEP:
                     record.sent, doubt = None, self.refusal
@@ -110,8 +129,4 @@ class GroupState:
         reporter.unraised.setdefault(self, error)
 
     def raise_if_due(self) -> None:
-        if (error := reporter.unraised.pop(self, None)) is not None:
-            try:
-                raise error
-            finally:
-                del error  # A cycle through the traceback would keep the payload alive.
+        reporter.raise_if_due(self)

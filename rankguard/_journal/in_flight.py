@@ -16,6 +16,7 @@ from rankguard._call import BARRIER, Call, Span, span_of, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
 from rankguard._journal.group import GroupState
+from rankguard._journal.plan import Plan
 from rankguard._journal.record import Record
 from rankguard._overlap import share_memory
 from rankguard._reporting.ledger import Tally
@@ -34,6 +35,7 @@ class InFlight:
     call: Call | None = None
     tensors: Sequence[torch.Tensor] = ()  # In place of a call, of which we only know the outputs.
     work: Any = None
+    plan: Plan | None = None
     record: Record | None = None
     is_counted: bool = False
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
@@ -52,7 +54,7 @@ class InFlight:
 
     @property
     def is_barrier(self) -> bool:
-        return self.call is not None and self.call.op is BARRIER
+        return self.call is not None and self.call.op.pattern is BARRIER
 
     @property
     def handle_is_held(self) -> bool:

@@ -18,6 +18,7 @@ from rankguard._finding import Problem
 from rankguard._intercept import backends
 from rankguard._intercept.stores import may_host_store
 from rankguard._journal.group import GroupState
+from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import Site
@@ -36,6 +37,7 @@ class Job:
         self.roster: Roster | None = None
         self.audit: Audit | None = None
         self.injector: Injector | None = None
+        self.last_calls = LastCalls()
         self.world_size = 1
         self.hosts_store = self.uses_devices = False
         self.mesh_groups: set[str] = set()
@@ -58,7 +60,9 @@ class Job:
                 raise
             return
         self.hosts_store = may_host_store(store, rank)
-        self.audit = Audit(self.roster, rank, size, self.warn_inactive)
+        self.last_calls.open(self.roster.job_name, rank)
+        reporter.note_last_calls(self.last_calls.path)
+        self.audit = Audit(self.roster, self.last_calls, rank, size, self.warn_inactive)
         self.configure_chaos()
 
     def configure_chaos(self) -> None:
@@ -114,6 +118,7 @@ class Job:
     def close(self) -> None:
         """Let go of the store, at once: a re-init may need its port or its file."""
         self.forget(None)
+        self.last_calls.remove()
         if self.roster is not None:
             self.roster.forget_store()
         self.roster = self.audit = None
@@ -158,6 +163,8 @@ class Job:
                 state.origin = backends.calls_made_on(backend)
             elif created_with is not None:  # Connecting a gloo is a barrier.
                 state.all_arrived = kind == "gloo" and not backends.gloo_connects_lazily()
+            state.timeout = backends.timeout_of(backend)
+            state.watch(self.last_calls)
             self.audit.open(state)
         return state
 

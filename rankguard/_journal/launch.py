@@ -10,7 +10,7 @@ from rankguard._chaos import selection
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.windows import inside_window
+from rankguard._intercept.windows import estimating_time, inside_window
 from rankguard._intercept.work import raw_is_completed
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight, InFlight
@@ -34,13 +34,19 @@ def launch_call(
     state, audit, fault = entry.state, job.audit, None
     with state.lock:
         deferred = reason_nothing_runs(call, state)
+        steps = None
         try:
             doubt = deferred or _prepare(entry, call, lay_out, job, in_flight)
+            steps = state.trace.steps.with_slots(call, entry.plan)
         except Exception as error:  # Usually arguments that torch is about to reject.
             if is_interruption(error):
                 raise
             fault, doubt = error, reasons.INTERNAL_ERROR
-        entry.work = state.launch(launch, record := entry.record, doubt)
+        steps = steps or state.trace.steps.unknown(call.op.name)
+        if deferred and not takes_a_number(deferred, state):
+            steps = ()
+        stream = 0 if entry.stream is None else hash(entry.stream)
+        entry.work = state.launch(launch, steps, stream, record := entry.record, doubt)
         if record is not None and audit is not None:
             audit.admit(record)
     if record is None:
@@ -60,6 +66,13 @@ def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
     if state.on_device and inside_window():
         return reasons.COALESCING
     return reasons.GRAPH_CAPTURE if capturing_graph(call.device_type) else None
+
+
+def takes_a_number(deferred: str, state: GroupState) -> bool:
+    """For pairing, whether a call that the backend only takes note of will run, and run once."""
+    if deferred == reasons.GRAPH_CAPTURE:  # One rank may replay it while another makes it anew.
+        state.trace.refuse(deferred)
+    return not estimating_time()
 
 
 def _prepare(
@@ -103,7 +116,7 @@ def _open_record(
     state = entry.state
     if job.audit is None or not job.audit.has_room:
         return reasons.OVER_BUDGET
-    plan = state.plans.plan_for(call, inputs)
+    plan = entry.plan = state.plans.plan_for(call, inputs)
     record = Record(plan, state.launched + 1)
     is_readable = plan.input_is_whole and doubt != reasons.INPUT_IN_FLIGHT
     if call.route.pattern.reduces:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,13 +19,14 @@ from rankguard._intercept import backends
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.groups import can_keep_rank_order
 from rankguard._intercept.runtime import no_torch_modes
+from rankguard._intercept.threads import means_lost_contact
 from rankguard._journal.calls import CallGuard
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight
 from rankguard._journal.job import Job
 from rankguard._journal.readings import finish_downloads
 from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.reporter import reporter
+from rankguard._reporting.reporter import PAIRING, reporter
 from rankguard._site import Site
 
 
@@ -99,14 +101,18 @@ class Lifecycle:
         for state in states:
             if may_raise:
                 state.raise_if_due()
+        if may_raise:
+            reporter.raise_if_due(PAIRING)
 
     def process_exiting(self) -> None:
         self._stop_audit(self._calls.job, job_goes_on=False)
+        self._calls.job.last_calls.remove()
         reporter.job_ended()
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._calls.job, self._calls.in_flight)))
+        self._calls.job.last_calls.disown()
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
     def settle(self) -> None:
@@ -115,7 +121,8 @@ class Lifecycle:
         with log_internal_errors:
             self._sweep()
             if job.audit is not None:
-                job.audit.settle({s: s.batch_end if batched else s.launched for s in job.states()})
+                through = {s: s.batch_end if batched else s.launched for s in job.states()}
+                job.audit.settle(through, pairs=not batched)
 
     def flush(self) -> None:
         job = self._calls.job
@@ -128,6 +135,7 @@ class Lifecycle:
         for state in job.states():
             state.batch_end = state.launched
             state.raise_if_due()
+        reporter.raise_if_due(PAIRING)
 
     def ranks_requested(
         self, op: str, process_group: Any, asked: Sequence[int], site: Site
@@ -162,6 +170,11 @@ class Lifecycle:
     def _stop_audit(self, job: Job, job_goes_on: bool) -> None:
         with log_internal_errors:
             self._abandon_calls(job.states())
+        with log_internal_errors:
+            # DDP waits in C++, so its failure shows only as the exception that ends the job.
+            error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+            if job.audit is not None and not job_goes_on and means_lost_contact(error):
+                job.audit.explain_failure()
         with log_internal_errors:
             if job.audit is not None:
                 job.audit.stop(job.states(), job_goes_on, job.hosts_store)

@@ -25,10 +25,10 @@ def metas_of(parts: Parts) -> tuple[TensorMeta, ...]:
         return tuple(map(_joined, zip(*(metas_of([chunks]) for chunks in parts), strict=True)))
     chunks = parts[0]
     if chunks.even:
-        return (_meta(chunks.tensors[0].dtype, chunks.shapes[0]),) * len(chunks.shapes)
+        return (meta_of(chunks.tensors[0].dtype, chunks.shapes[0]),) * len(chunks.shapes)
     if chunks.packed:
-        return tuple(_meta(chunks.tensors[0].dtype, shape) for shape in chunks.shapes)
-    return tuple(map(_meta, [tensor.dtype for tensor in chunks.tensors], chunks.shapes))
+        return tuple(meta_of(chunks.tensors[0].dtype, shape) for shape in chunks.shapes)
+    return tuple(map(meta_of, [tensor.dtype for tensor in chunks.tensors], chunks.shapes))
 
 
 def shortened(text: str) -> str:
@@ -39,7 +39,7 @@ def shortened(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _meta(dtype: Any, shape: Shape) -> TensorMeta:
+def meta_of(dtype: Any, shape: Shape) -> TensorMeta:
     text = "x".join(map(str, shape)) or "scalar"
     return TensorMeta(math.prod(shape) * dtype.itemsize, str(dtype).removeprefix("torch."), text)
 

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from rankguard import _reasons as reasons
+from rankguard._call import PAIRED_OPS
 from rankguard._finding import Finding
 
 PERMUTED = "permuted"
@@ -20,7 +21,7 @@ next_serial = itertools.count().__next__
 
 @dataclass(frozen=True)
 class Stats:
-    """Every order-sensitive call that was seen is in `verified` or in `unverified`."""
+    """Each call with slots is `verified` or `unverified`, and each other `paired` or `unpaired`."""
 
     verified: int
     unverified: dict[str, int]
@@ -28,6 +29,8 @@ class Stats:
     permuted: int
     left_alone: dict[str, int]
     ignored: int
+    paired: int = 0
+    unpaired: dict[str, int] = field(default_factory=dict)
 
 
 # A group's name, a site, its `via`, and an op.
@@ -36,6 +39,8 @@ Place = tuple[str, str, str | None, str]
 
 @dataclass(slots=True)
 class Tally:
+    """One place's calls. Of an op without slots, those that were paired count as verified."""
+
     seen: int = 0
     verified: int = 0
     indistinguishable: int = 0
@@ -107,17 +112,26 @@ class Ledger:
         return [finding for _, finding in kept]
 
     def stats(self) -> Stats:
-        tallies = list(self.tallies.values())
+        places = list(self.tallies.items())
+        tallies = [tally for place, tally in places if place[3] not in PAIRED_OPS]
         chaos = sum((Counter(dict(tally.chaos)) for tally in tallies), Counter[str]())
-        counts = [tally.counts() for tally in tallies]
+        verified, unverified = _totals(tallies)
+        paired, unpaired = _totals([tally for place, tally in places if place[3] in PAIRED_OPS])
         return Stats(
-            verified=sum(verified for verified, _ in counts),
-            unverified=dict(sum((unverified for _, unverified in counts), Counter[str]())),
+            verified=verified,
+            unverified=unverified,
+            paired=paired,
+            unpaired=unpaired,
             indistinguishable=sum(tally.indistinguishable for tally in tallies),
             permuted=chaos.pop(PERMUTED, 0),
             left_alone=dict(chaos),
             ignored=sum(entry.count for entry in list(self.entries.values()) if entry.ignored),
         )
+
+
+def _totals(tallies: list[Tally]) -> tuple[int, dict[str, int]]:
+    counts = [tally.counts() for tally in tallies]
+    return sum(done for done, _ in counts), dict(sum((rest for _, rest in counts), Counter[str]()))
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:

@@ -26,6 +26,11 @@ def finding(found: Finding) -> None:
     _emit(found.severity, found.kind, str(found), dataclasses.asdict(found))
 
 
+def stall(headline: str, found: Finding) -> None:
+    lines = [f"rankguard: {headline}", *found.detail.split("\n"), found.remedy]
+    _emit("warning", found.kind, "\n  ".join(map(printable, lines)), dataclasses.asdict(found))
+
+
 def warning(event: str, message: str, **fields: Any) -> None:
     _emit("warning", event, f"rankguard: {printable(message)}", fields)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankguard._finding import Finding
+from rankguard._reporting.post_mortem import find_mismatches
 from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.report_file import FORMAT_VERSION, Record
 
@@ -52,11 +53,21 @@ class Coverage:
 
 
 @dataclass
+class Pairing:
+    site: str
+    op: str
+    source: str
+    paired: int = 0
+    unpaired: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
 class MergedReport:
     processes: int = 0
     findings: list[MergedFinding] = field(default_factory=list)
     ignored: list[MergedFinding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
+    pairing: list[Pairing] = field(default_factory=list)
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
@@ -70,13 +81,21 @@ class MergedReport:
         return sum((place.unverified for place in self.coverage), Counter[str]())
 
     @property
+    def paired(self) -> int:
+        return sum(place.paired for place in self.pairing)
+
+    @property
+    def unpaired(self) -> Counter[str]:
+        return sum((place.unpaired for place in self.pairing), Counter[str]())
+
+    @property
     def chaos(self) -> Counter[str]:
         return sum((place.chaos for place in self.coverage), Counter[str]())
 
     def exit_status(self, strict: bool) -> int:
         if any(strict or finding.is_error for finding in self.findings):
             return FOUND
-        return CLEAN if self.verified else NO_VERDICT
+        return CLEAN if self.verified or self.paired else NO_VERDICT
 
     def as_dict(self) -> Record:
         return {
@@ -84,9 +103,12 @@ class MergedReport:
             "processes": self.processes,
             "verified": self.verified,
             "unverified": self.unverified,
+            "paired": self.paired,
+            "unpaired": self.unpaired,
             "findings": [finding.as_dict() for finding in self.findings],
             "ignored": [finding.as_dict() for finding in self.ignored],
             "coverage": [place.as_dict() for place in self.coverage],
+            "pairing": [vars(place) for place in self.pairing],
             "missing_ranks": self.missing_ranks,
             "unfinished_ranks": self.unfinished_ranks,
             "damaged": self.damaged,
@@ -102,7 +124,9 @@ def merge(reports: Iterable[ProcessReport]) -> MergedReport:
     findings: dict[tuple[object, ...], MergedFinding] = {}
     coverage: dict[tuple[str, str], Coverage] = {}
     ranks_by_world_size: dict[int, set[int]] = defaultdict(set)
-    unfinished = set()
+    pairing: dict[tuple[str, str], Pairing] = {}
+    unfinished: list[Record] = []
+    found_at = set()
     for report in reports:
         if report.damage:
             merged.damaged[report.path] = report.damage
@@ -110,26 +134,42 @@ def merge(reports: Iterable[ProcessReport]) -> MergedReport:
         if report.header:
             ranks_by_world_size[report.header["world_size"]].add(report.header["rank"])
             if not report.ended:
-                unfinished.add(report.header["rank"])
+                unfinished.append(report.header)
         for record in report.findings:
             _add_finding(findings, record)
+            found_at.add(_call_of(record))
         for record in report.counters:
             _add_counters(coverage, record)
+        for record in report.pairings:
+            key = record["site"], record["op"]
+            place = pairing.setdefault(key, Pairing(*key, str(record.get("source") or "")))
+            place.paired += record["paired"]
+            place.unpaired.update(record["unpaired"])
+    for record in find_mismatches(unfinished):
+        if _call_of(record) not in found_at:
+            _add_finding(findings, record)
 
     for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
-    merged.coverage = sorted(
-        coverage.values(), key=lambda place: (site_order(place.site), place.op)
-    )
+    merged.coverage = sorted(coverage.values(), key=_place_order)
+    merged.pairing = sorted(pairing.values(), key=_place_order)
     missing = (set(range(min(n, _LARGEST_JOB))) - seen for n, seen in ranks_by_world_size.items())
     merged.missing_ranks = sorted(set[int]().union(*missing))
-    merged.unfinished_ranks = sorted(unfinished)
+    merged.unfinished_ranks = sorted({header["rank"] for header in unfinished})
     return merged
 
 
 def site_order(site: str) -> tuple[str, int]:
     path, _, line = site.rpartition(":")
     return (path, int(line)) if line.isdecimal() else (site, 0)
+
+
+def _place_order(place: Coverage | Pairing) -> tuple[tuple[str, int], str]:
+    return site_order(place.site), place.op
+
+
+def _call_of(finding: Record) -> str:
+    return repr([finding.get(name) for name in ("kind", "group", "sequence")])
 
 
 def _add_finding(findings: dict[tuple[object, ...], MergedFinding], record: Record) -> None:

@@ -16,7 +16,13 @@ _SUFFIX = ".jsonl"
 _NONE = type(None)
 # The fields that a reader relies on. Any others are carried along, or ignored.
 _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
-    "header": {"rank": (int,), "world_size": (int,), "host": (str,), "settings": (dict, _NONE)},
+    "header": {
+        "rank": (int,),
+        "world_size": (int,),
+        "host": (str,),
+        "settings": (dict, _NONE),
+        "last_calls": (str, _NONE),
+    },
     "finding": {
         "kind": (str,),
         "severity": (str,),
@@ -40,8 +46,10 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "unverified": (dict,),
         "chaos": (dict, _NONE),
     },
+    "pairing": {"site": (str,), "op": (str,), "paired": (int,), "unpaired": (dict,)},
     "summary": {},
 }
+_FIELDS["stall"] = _FIELDS["finding"]
 
 
 class ReportError(Exception):
@@ -54,12 +62,13 @@ class ProcessReport:
     header: Record | None = None
     findings: list[Record] = field(default_factory=list)
     counters: list[Record] = field(default_factory=list)
+    pairings: list[Record] = field(default_factory=list)
     ended: bool = False
     damage: str | None = None
 
     @property
     def is_ours(self) -> bool:
-        return bool(self.header or self.findings or self.counters)
+        return bool(self.header or self.findings or self.counters or self.pairings)
 
 
 def report_paths(path: str) -> Iterator[str]:
@@ -144,13 +153,17 @@ def _take(reports: list[ProcessReport], line: bytes) -> bool:
         if report.is_ours:
             reports.append(ProcessReport(report.path))
         reports[-1].header = record
-    elif kind == "finding":
+    elif kind in ("finding", "stall"):  # A stall that was never withdrawn is a `hang`.
         record["host"] = str(record.get("host") or (report.header or {}).get("host", "?"))
         report.findings.append(record)
     elif kind == "counters":
         if not (_is_counts(record["unverified"]) and _is_counts(record.get("chaos") or {})):
             return False
         report.counters.append(record)
+    elif kind == "pairing":
+        if not _is_counts(record["unpaired"]):
+            return False
+        report.pairings.append(record)
     else:
         report.ended = True
     return True

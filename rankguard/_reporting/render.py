@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding, MergedReport
-from rankguard._reporting.summary import chaos_summary, with_reasons
+from rankguard._reporting.summary import chaos_summary, pairing_summary, with_reasons
 from rankguard._text import first_few, plural, printable, ranges, short_site
 
 RED, YELLOW, GREEN = "31", "33", "32"
@@ -47,6 +47,14 @@ def report_lines(report: MergedReport) -> Iterator[Line]:
                 counts += f", {with_reasons(place.unverified, 'not verified')}"
             yield f"  {short_site(place.site)} {place.op}: {counts}"
         yield ""
+    if report.pairing:
+        yield "Pairing, over all ranks"
+        for calls in report.pairing:
+            counts = f"{calls.paired:,} paired"
+            if calls.unpaired:
+                counts = pairing_summary(calls.paired, calls.unpaired)
+            yield f"  {short_site(calls.site)} {calls.op}: {counts}"
+        yield ""
     for finding in report.ignored:
         first = finding.first
         times = plural(finding.count, "time")
@@ -76,7 +84,9 @@ def verdict_line(report: MergedReport) -> Line:
         f" {plural(report.verified, 'call')} verified, {report.unverified.total():,} not verified,"
         f" in {report.processes:,} process{'' if report.processes == 1 else 'es'}"
     )
-    if not report.verified and not errors:
+    if report.pairing:
+        text += f"; {report.paired:,} paired, {report.unpaired.total():,} not paired"
+    if not (report.verified or report.paired or errors):
         return YELLOW, text + ". Nothing was checked, so this is not a pass."
     return RED if errors else YELLOW if warnings else GREEN, text
 
@@ -97,7 +107,7 @@ def finding_lines(finding: MergedFinding) -> Iterator[Line]:
         f"{n} {first[k]}" for n, k in (("group", "group"), ("call", "sequence")) if first.get(k)
     ]
     yield f"  first at {_clock(first['time'])} ({', '.join(place)}):"
-    yield f"  {first['detail']}"
+    yield from (f"  {line}" for line in first["detail"].split("\n"))
     if first["kind"] == "order_mismatch":
         yield from _picture(first.get("recovered_ranks") or [], first.get("recovered_global_ranks"))
     yield f"  {first['remedy']}"

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import linecache
 import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rankguard._call import PAIRED_OPS
+from rankguard._finding import Finding
 from rankguard._reporting import log
+from rankguard._reporting.call_table import source_of
 from rankguard._reporting.ledger import Entry, Ledger
 from rankguard._signals import is_interruption
 
@@ -37,10 +39,14 @@ class ReportFile:
         with self._forgiving(), open(self._path, "a") as file:
             file.write(_lines([_finding_record(entry)]))
 
-    def refresh(self, ledger: Ledger, ended: bool) -> None:
+    def refresh(self, ledger: Ledger, stall: Finding | None, ended: bool) -> None:
         header = {"type": "header", "format": FORMAT_NAME, "version": FORMAT_VERSION, **self.header}
         records = [header, *map(_finding_record, list(ledger.entries.values()))]
         records += _counter_records(ledger)
+        if stall is not None:
+            records.append(
+                _finding_record(Entry(stall, ignored=False, count=1)) | {"type": "stall"}
+            )
         records += [{"type": "summary"}] * ended
         draft = self._path + DRAFT_SUFFIX
         with self._forgiving():
@@ -73,16 +79,11 @@ def _lines(records: Iterable[Record]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def _source(site: str) -> str:
-    path, _, line = site.rpartition(":")
-    return linecache.getline(path, int(line)).strip()[:200] if line.isdecimal() else ""
-
-
 def _finding_record(entry: Entry) -> Record:
     return {
         "type": "finding",
         **dataclasses.asdict(entry.first),
-        "source": _source(entry.first.site),
+        "source": source_of(entry.first.site),
         "count": entry.count,
         "ignored": entry.ignored,
     }
@@ -91,13 +92,13 @@ def _finding_record(entry: Entry) -> Record:
 def _counter_records(ledger: Ledger) -> Iterator[Record]:
     for (group, site, via, op), tally in list(ledger.tallies.items()):
         verified, unverified = tally.counts()
+        place = {"group": group, "site": site, "via": via, "op": op, "source": source_of(site)}
+        if op in PAIRED_OPS:
+            yield {"type": "pairing", **place, "paired": verified, "unpaired": unverified}
+            continue
         yield {
             "type": "counters",
-            "group": group,
-            "site": site,
-            "via": via,
-            "op": op,
-            "source": _source(site),
+            **place,
             "verified": verified,
             "indistinguishable": tally.indistinguishable,
             "unverified": unverified,

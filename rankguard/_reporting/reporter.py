@@ -8,6 +8,7 @@ import platform
 import socket
 import threading
 import time
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,9 @@ from rankguard._site import Site
 from rankguard._version import VERSION
 
 _REFRESH_SECONDS = 30.0
+
+# In `unraised`, the key of an error that any group's next collective raises.
+PAIRING = object()
 
 
 class Reporter:
@@ -40,6 +44,8 @@ class Reporter:
         self._refresh_at = 0.0
         self._ended = self._summarised = False
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
+        self.stall: Finding | None = None  # What the open stall is, if the process ends now.
+        self._stalled_threads: Collection[int] = ()
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -60,6 +66,10 @@ class Reporter:
             },
         }
         self._ended = False
+        self.save()
+
+    def note_last_calls(self, path: str | None) -> None:
+        self._identity["last_calls"] = path
         self.save()
 
     def job_ended(self) -> None:
@@ -99,7 +109,7 @@ class Reporter:
             if self._file is None or self._file.folder != folder:
                 self._file = ReportFile(folder, header)
             self._file.header = header
-            self._file.refresh(self.ledger, self._ended)
+            self._file.refresh(self.ledger, self.stall, self._ended)
             self._refresh_at = time.monotonic() + _REFRESH_SECONDS
 
     def finding_for(
@@ -141,6 +151,30 @@ class Reporter:
             with log_internal_errors:  # Outside the lock: a handler may wait for the program.
                 log.finding(finding)
         return not ignored
+
+    def raise_if_due(self, key: object) -> None:
+        if (error := self.unraised.pop(key, None)) is not None:
+            try:
+                raise error
+            finally:
+                del error  # A cycle through the traceback would keep the payload alive.
+
+    def set_stall(self, finding: Finding | None, threads: Collection[int] = ()) -> None:
+        """Keep an open stall in the report file, where it is a finding if the process is killed."""
+        if finding is not None or self.stall is not None:
+            self.stall, self._stalled_threads = finding, threads
+            self.save()
+
+    def end_stall_of(self, thread: int) -> None:
+        """A wait has returned. The process may end before the audit notices."""
+        if thread in self._stalled_threads:
+            self.set_stall(None)
+
+    def confirm_stall(self) -> None:
+        """Make the open stall a finding. It has been logged."""
+        finding, self.stall = self.stall, None
+        if finding is not None:
+            self.report(finding, Site(finding.site, finding.via), logged=False)
 
     def refine(self, early: Finding, full: Finding, site: Site) -> None:
         """Replace a finding that a rank made alone, and log what the other ranks' tags add."""

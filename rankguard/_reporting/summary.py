@@ -17,6 +17,10 @@ def with_reasons(counts: Mapping[str, int], wording: str) -> str:
     return f"{sum(counts.values()):,} {wording}" + (f" ({reasons})" if reasons else "")
 
 
+def pairing_summary(paired: int, unpaired: Mapping[str, int]) -> str:
+    return f"{paired:,} paired, {with_reasons(unpaired, 'not paired')}"
+
+
 def chaos_summary(permuted: int, left_alone: Mapping[str, int]) -> str:
     text = f"{permuted:,} permuted, {with_reasons(left_alone, 'left alone')}"
     return (
@@ -37,6 +41,8 @@ def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
         f"{plural(stats.verified, 'call')} verified,"
         f" {with_reasons(stats.unverified, 'not verified')} on rank {rank}"
     ]
+    if stats.paired or stats.unpaired:
+        parts.append(pairing_summary(stats.paired, stats.unpaired))
     if found:
         parts.append("found " + ", ".join(f"{kind} x {n:,}" for kind, n in found.items()))
     if stats.ignored:

@@ -1,0 +1,94 @@
+"""The elected rank asks every rank where it is, and tells each what follows for it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from rankguard._audit import budget, messages
+from rankguard._audit.messages import Row
+from rankguard._audit.peers import Peers
+from rankguard._audit.positions import decode_position
+from rankguard._checks.pairing import Mismatch
+from rankguard._checks.stall import Explanation, explain
+from rankguard._description import (
+    KILLED,
+    SILENT,
+    Launched,
+    Position,
+    decode_description,
+)
+from rankguard._finding import Problem
+
+
+class Ruling(NamedTuple):
+    """An explanation, as it concerns one rank."""
+
+    problem: Problem
+    launched: Launched
+    mismatch: Mismatch | None
+    speaks: bool
+    is_doomed: bool
+    awaits_the_dead: bool
+
+    def as_row(self) -> Row:
+        number, call = self.launched[:2]
+        mismatch = self.mismatch and tuple(self.mismatch)
+        return dataclasses.astuple(self.problem), number, call.encode(), mismatch, *self[3:]
+
+
+def ruling_from(row: Row) -> Ruling | None:
+    if not row:
+        return None
+    problem, number, text, mismatch, *rest = row
+    launched = Launched(number, decode_description(text))
+    return Ruling(Problem(*problem), launched, mismatch and Mismatch(*mismatch), *rest)
+
+
+def ruling_for(rank: int, explanation: Explanation | None) -> Ruling | None:
+    if explanation is None or rank not in explanation.calls:
+        return None
+    problem, calls, speaker, mismatch, doomed, awaits_the_dead = explanation
+    launched = Launched(*calls[rank])
+    return Ruling(problem, launched, mismatch, rank == speaker, rank in doomed, awaits_the_dead)
+
+
+class Inquiry:
+    def __init__(self, peers: Peers, turn: int, now: float) -> None:
+        self._peers, self.turn = peers, turn
+        self.deadline = now + budget.longest_silence(peers.world_size)
+        self._answers: dict[int, Position] = {}
+        self._dead: dict[int, Position] = {}
+        self._unheard = set(filter(peers.is_reachable, range(peers.world_size)))
+        for rank in self._unheard:
+            peers.post(rank, messages.WHERE, "", (turn,))
+
+    def on_answer(self, sender: int, position: bytes, dead: dict[int, bytes]) -> None:
+        """`dead` are the positions of the ranks on the sender's host that have died."""
+        self._answers[sender] = decode_position(position)
+        self._dead |= {r: decode_position(data) for r, data in dead.items() if r not in self._dead}
+        self._unheard.difference_update(dead, [sender])
+
+    def is_complete(self, now: float) -> bool:
+        return now >= self.deadline or all(rank in self._peers.departed for rank in self._unheard)
+
+    def conclude(self, own: Position, neighbours: dict[int, Position]) -> None:
+        """`neighbours` are the ranks on this host, as their files show them."""
+        peers = self._peers
+        positions = {}
+        for rank in self._unheard - peers.departed.keys():
+            known = neighbours.get(rank, Position(SILENT))
+            state = KILLED if known.state == KILLED else SILENT
+            positions[rank] = dataclasses.replace(known, state=state)
+        positions |= self._dead | last_positions(peers) | self._answers
+        if peers.rank in positions:  # It alone lists all its groups.
+            positions[peers.rank].members = own.members
+        explanation = explain(positions)
+        for rank in self._answers:
+            ruling = ruling_for(rank, explanation)
+            peers.post(rank, messages.RULING, "", ruling.as_row() if ruling else ())
+
+
+def last_positions(peers: Peers) -> dict[int, Position]:
+    """Of the ranks that have said farewell at the end of their job."""
+    return {rank: decode_position(data) for rank, data in peers.last_words.items()}

@@ -1,0 +1,79 @@
+"""This rank's position, and how positions and explanations travel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from rankguard._audit.messages import decode, encode
+from rankguard._audit.outcomes import Program
+from rankguard._audit.pairing_member import PairingMember
+from rankguard._description import (
+    Description,
+    Launched,
+    Position,
+    Threads,
+    decode_description,
+)
+
+# Of a large group, only this many members list it in their answers.
+_LISTERS = 8
+
+
+def own_position(
+    state: str, members: Iterable[PairingMember], program: Program, partings: Mapping[str, str]
+) -> Position:
+    calls = program.last_calls()
+    position = Position(state, calls, threads=program.threads(calls), partings=partings)
+    paired, listed, on_device, earlier = {}, {}, [], []
+    for member in members:
+        trace, group = member.trace, member.state.group
+        if trace.last_calls is None:
+            continue
+        # The counts are read after the calls, so that they are never the older.
+        position.counts |= {trace.key: trace.begun, **trace.messages}
+        paired[trace.key], listed[trace.key] = trace.paired, group.global_ranks
+        on_device += [trace.key] * member.state.on_device
+        first = member.first_open  # A host may have run far ahead of the call that it waits for.
+        if first and not any(c.number <= first[0] and c.call.key == trace.key for c in calls):
+            earlier.append(Launched(first[0], first[1].call, thread=-1))
+    return dataclasses.replace(
+        position, calls=[*earlier, *calls], paired=paired, members=listed, on_device=on_device
+    )
+
+
+def encode_position(position: Position, rank: int, is_brief: bool = False) -> bytes:
+    """A brief one leaves out the calls that have been paired, but for the last."""
+    calls = position.calls
+    if is_brief:
+        paired = position.paired
+        calls = [c for c in calls[:-1] if c.number > paired.get(c.call.channel(rank), c.number)]
+        calls += position.calls[-1:]
+    listed = {
+        key: tuple(ranks)
+        for key, ranks in position.members.items()
+        if not is_brief and rank in ranks[:: max(len(ranks) // _LISTERS, 1)]
+    }
+    plain = {
+        "calls": [
+            (number, _text_of(call), thread, stream) for number, call, thread, stream in calls
+        ],
+        "threads": tuple(position.threads),
+        "members": listed,
+    }
+    return encode(vars(position) | plain)
+
+
+def decode_position(data: bytes) -> Position:
+    fields: dict[str, Any] = decode(data)
+    calls: Sequence[Any] = fields["calls"]
+    fields["calls"] = [Launched(n, decode_description(text), *rest) for n, text, *rest in calls]
+    fields["threads"] = Threads(*fields["threads"])
+    return Position(**fields)
+
+
+@lru_cache(maxsize=256)  # Marshal writes one object once.
+def _text_of(call: Description) -> bytes:
+    return call.encode()

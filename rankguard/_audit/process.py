@@ -1,0 +1,122 @@
+"""The real process around the protocol: what the audit sees of it, and does to it."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rankguard._audit.respond import conclude
+from rankguard._description import Description, Launched, Position, Threads
+from rankguard._finding import Finding, Problem, error_for
+from rankguard._intercept.threads import read_threads, waits
+from rankguard._journal.group import GroupState
+from rankguard._journal.record import Record
+from rankguard._reporting import log
+from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._reporting.last_calls import LastCalls, has_died, read_position
+from rankguard._reporting.reporter import PAIRING, reporter
+from rankguard._site import Site
+
+DEFAULT_STALL_SECONDS = 60.0
+_RELIST_SECONDS = 60.0
+
+
+class Process:
+    """The `Outcomes` and the `Program` of a real job."""
+
+    def __init__(
+        self, last_calls: LastCalls, warn_inactive: Callable[[str, Site, GroupState], None]
+    ) -> None:
+        self._last_calls, self.warn_inactive = last_calls, warn_inactive
+        self.released_bytes = 0
+        self._neighbours: dict[int, str] = {}
+        self._relist_at = 0.0
+
+    def conclude(self, record: Record, state: GroupState) -> None:
+        conclude(record, state)
+
+    def release(self, record: Record) -> None:
+        self.released_bytes += record.plan.record_bytes
+
+    def counted(self) -> None:
+        reporter.tick()
+
+    def report(
+        self, problem: Problem, call: Description, state: GroupState, number: int, logs: bool
+    ) -> bool:
+        finding = _finding(problem, Launched(number, call), state)
+        stands = reporter.report(finding, call.site, logs)
+        # The program meets a hang as torch's own error, or not at all.
+        is_due = reporter.settings.action != "log" and problem.kind != "hang"
+        if stands and is_due and problem.severity == "error":
+            reporter.unraised.setdefault(PAIRING, error_for(finding))
+        return stands
+
+    def open_stall(
+        self, problem: Problem, launched: Launched, state: GroupState, notice: str | None
+    ) -> bool:
+        if reporter.settings.ignores(problem.kind, launched.call.site):
+            return False
+        finding = _finding(problem, launched, state)
+        reporter.set_stall(finding, self.waiting_since())
+        if notice is not None:
+            with log_internal_errors:
+                log.stall(notice, replace(finding, kind="stall", severity="warning"))
+        return True
+
+    def close_stall(self, notice: str | None) -> None:
+        reporter.set_stall(None)
+        if notice is not None:
+            with log_internal_errors:
+                log.warning("stall_withdrawn", notice)
+
+    def give_up(self) -> None:
+        if reporter.settings.on_hang != "exit":
+            return
+        try:
+            reporter.confirm_stall()
+            reporter.job_ended()
+            log.notice("exit", "exit status 1, because RANKGUARD_ON_HANG=exit")
+            self._last_calls.remove()
+        finally:
+            os._exit(1)  # The program's threads are stuck, and torch's teardown would join them.
+
+    def stall_seconds(self, state: GroupState) -> float:
+        seconds = reporter.settings.stall
+        return (
+            min(DEFAULT_STALL_SECONDS, state.timeout / 2)
+            if seconds is None
+            else seconds or math.inf
+        )
+
+    def last_calls(self) -> list[Launched]:
+        return self._last_calls.read()
+
+    def threads(self, calls: Sequence[Launched]) -> Threads:
+        return read_threads(calls)
+
+    def waiting_since(self) -> dict[int, float]:
+        return {thread: since for thread, (since, timed) in waits.copy().items() if not timed}
+
+    def dead_neighbours(self) -> list[int]:
+        if time.monotonic() >= self._relist_at:
+            self._list_neighbours()
+        return [rank for rank, path in self._neighbours.items() if has_died(path)]
+
+    def neighbours(self) -> dict[int, Position]:
+        self._list_neighbours()
+        found = {rank: read_position(path, rank) for rank, path in self._neighbours.items()}
+        return {rank: position for rank, position in found.items() if position is not None}
+
+    def _list_neighbours(self) -> None:
+        self._neighbours = self._last_calls.neighbours()
+        self._relist_at = time.monotonic() + _RELIST_SECONDS
+
+
+def _finding(problem: Problem, launched: Launched, state: GroupState) -> Finding:
+    number, call = launched[:2]
+    sequence = None if call.is_message else number
+    return reporter.finding_for(problem, call.op, call.site, state.group, sequence=sequence)

@@ -1,0 +1,207 @@
+"""From the ranks' positions to what they are told: a mismatch, or who waits where and for whom."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from rankguard._checks.pairing import Mismatch, compare_calls, mismatch_problem
+from rankguard._checks.parting import Partings
+from rankguard._checks.waits import Positions, Wait, WaitGraph
+from rankguard._description import KILLED, LEFT, RUNNING, SILENT, CallsByRank, Description
+from rankguard._finding import Problem
+from rankguard._reporting.call_table import (
+    JOIN_ADVICE,
+    MOST_ROWS,
+    Row,
+    call_text,
+    rank_list,
+    table,
+)
+
+_FATES = {LEFT: "has exited", KILLED: "was killed, or crashed", SILENT: "does not answer"}
+_ADVICE = {
+    LEFT: "A rank ended before it made this call. Look for an early return, a shorter loop or an"
+    " exception on that rank.",
+    KILLED: "Look in that rank's own output and in its host's system log for why it died, as for"
+    " lack of memory.",
+    SILENT: "A rank that does not answer is dead, frozen or cut off, or holds the GIL in one long"
+    " call. Look at its host.",
+}
+_CYCLE_ADVICE = (
+    "Make these calls in one order on all ranks. For an exchange, let one side send first, or use"
+    " batch_isend_irecv."
+)
+_SLOW_ADVICE = (
+    "If those ranks are only slow, the job will go on. If not, their lines show where they left"
+    " the others."
+)
+_LONGEST_CYCLE = 4
+
+
+class Explanation(NamedTuple):
+    problem: Problem  # A mismatch, or else the `hang` that the stall may become.
+    calls: Mapping[int, tuple[int, Description]]  # For each rank concerned: its call, by number.
+    speaker: int | None  # The rank that logs it. None if it has been said.
+    mismatch: Mismatch | None = None
+    doomed: frozenset[int] = frozenset()
+    awaits_the_dead: bool = False
+
+
+def explain(positions: Positions) -> Explanation | None:
+    """None if no rank has waited long for another, as far as `positions` show."""
+    calls = _calls_by_number(positions)
+    return _explain_mismatch(positions, calls) or _explain_waits(WaitGraph(positions), calls)
+
+
+def find_mismatch(positions: Positions) -> Explanation | None:
+    return _explain_mismatch(positions, _calls_by_number(positions))
+
+
+Calls = Mapping[str, Mapping[int, CallsByRank]]  # By group and number.
+
+
+def _calls_by_number(positions: Positions) -> Calls:
+    calls: dict[str, dict[int, dict[Description, list[int]]]] = {}
+    for rank, position in positions.items():
+        for number, call, _, _ in position.calls:
+            if not call.is_message:
+                calls.setdefault(call.key, {}).setdefault(number, {}).setdefault(call, []).append(
+                    rank
+                )
+    return calls
+
+
+def _explain_mismatch(positions: Positions, calls: Calls) -> Explanation | None:
+    for key, by_number in calls.items():
+        for number, made in sorted(by_number.items()):
+            mismatch = compare_calls(made, has_stopped=True)
+            if mismatch and mismatch.blocks and _has_stopped_at(number, key, made, positions):
+                parting = _parting(positions, calls, key, number)
+                problem = mismatch_problem(mismatch, made, parting=parting)
+                concerned = {r: (number, call) for call, ranks in made.items() for r in ranks}
+                speaker = min((r for r in concerned if positions[r].state == RUNNING), default=None)
+                return Explanation(problem, concerned, speaker, mismatch)
+    return None
+
+
+def _has_stopped_at(number: int, key: str, made: CallsByRank, positions: Positions) -> bool:
+    """Whether some rank never got past the call. If all did, the audit has dealt with it."""
+    return any(
+        not call.blocking or key in positions[r].on_device or positions[r].counts.get(key) == number
+        for call, ranks in made.items()
+        for r in ranks
+    )
+
+
+def _parting(positions: Positions, calls: Calls, key: str, number: int) -> str:
+    """The group's collector remembers further back than any rank's last calls."""
+    remembered = (p.partings[key] for p in positions.values() if p.partings.get(key))
+    partings = Partings()
+    for at, made in sorted(calls.get(key, {}).items()):
+        if len(made) > 1 or len(next(iter(made.values()))) > 1:
+            partings.see(at, made)
+    return next(remembered, None) or partings.describe(before=number)
+
+
+def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
+    positions = graph.positions
+    stalled = (r for r in graph.waits if positions[r].waited is not None or positions[r].has_failed)
+    waits = _chain(graph, sorted(stalled))
+    if not waits:
+        return None
+    concerned = {
+        rank: (wait.number, call)
+        for wait in waits
+        for rank, call in wait.calls.items()
+        if graph.waits[rank][0] is wait
+    }
+    culprits = sorted({rank for wait in waits for rank in wait.missing} - concerned.keys())
+    doomed = frozenset(graph.doomed() & concerned.keys())
+    lines = table(_waiter_rows(waits, concerned, positions), _culprit_rows(culprits, positions))
+    cycle = graph.cycle()
+    if cycle := cycle if concerned.keys() >= set(cycle) else []:
+        lines.append(_cycle_text(cycle, is_proved=doomed.issuperset(cycle)))
+    number, call = concerned[min(concerned)]
+    if not call.is_message and (parting := _parting(positions, calls, call.key, number)):
+        lines.append(parting)
+    states = {positions[rank].state for rank in culprits}
+    advice = [text for state, text in _ADVICE.items() if state in states]
+    advice += [_CYCLE_ADVICE] if cycle else [_SLOW_ADVICE] * (RUNNING in states)
+    if states & {RUNNING, LEFT} and any(call.by_ddp for _, call in concerned.values()):
+        advice.append(JOIN_ADVICE)
+    detail = "\n".join(["ranks wait for a call that others have not made:", *lines])
+    problem = Problem("hang", "error", detail, " ".join(advice))
+    speaker = _speaker(waits, concerned, doomed, positions)
+    has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
+    return Explanation(problem, concerned, speaker, None, doomed, has_ended)
+
+
+def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:
+    """The waits of `ranks`, then those of the ranks that they wait for, and so on."""
+    waits = list(dict.fromkeys(graph.waits[rank][0] for rank in ranks))
+    seen = set(waits)
+    for wait in waits:
+        further = {graph.waits[r][0]: None for r in wait.missing if r in graph.waits}
+        waits += [other for other in further if other not in seen]
+        seen.update(further)
+    return waits
+
+
+def _waiter_rows(
+    waits: Sequence[Wait], concerned: Mapping[int, tuple[int, Description]], positions: Positions
+) -> dict[Row, list[int]]:
+    """If there are many waits, those at one line share a row, whatever their groups."""
+    rows: dict[Row, list[int]] = defaultdict(list)
+    for wait in sorted(waits, key=lambda wait: min(wait.calls)):
+        lacks = f" for {rank_list(wait.missing)}"
+        for rank, call in wait.calls.items():
+            if concerned.get(rank) != (wait.number, call):
+                continue
+            what = _numbered(wait.number, call) + ("" if call.is_message else lacks)
+            # On a GPU, backward runs on a thread that has none of the program's lines.
+            lines = call.lines if call.stack else positions[rank].threads.lines
+            rows[f"waiting in {what if len(waits) <= MOST_ROWS else call.op}", lines].append(rank)
+    return rows
+
+
+def _culprit_rows(culprits: Sequence[int], positions: Positions) -> dict[Row, list[int]]:
+    places: dict[Row, list[int]] = defaultdict(list)
+    last_calls: dict[Row, list[int]] = defaultdict(list)
+    for rank in culprits:
+        position = positions[rank]
+        inside = f" in {position.threads.inside}" if position.threads.inside else ""
+        places[_FATES.get(position.state, f"busy{inside}"), position.threads.lines].append(rank)
+        if position.calls:
+            number, call, _, _ = position.calls[-1]
+            last_calls[f"last made {_numbered(number, call)}", call.lines].append(rank)
+    # The last calls give way, if there are too many rows for both.
+    return places | last_calls if len(places) + len(last_calls) <= MOST_ROWS else places
+
+
+def _numbered(number: int, call: Description) -> str:
+    return f"{call_text(call)} (group {call.group}{'' if call.is_message else f', call {number}'})"
+
+
+def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
+    steps = [f"rank {rank}" for rank in cycle[1:_LONGEST_CYCLE]]
+    steps += [f"{len(cycle) - _LONGEST_CYCLE:,} more in turn"] * (len(cycle) > _LONGEST_CYCLE)
+    path = ", which waits for ".join([*steps, f"rank {cycle[0]}"])
+    ending = "" if is_proved else ". Only another thread, or a timeout, can break it"
+    return f"a cycle: rank {cycle[0]} waits for {path}{ending}"
+
+
+def _speaker(
+    waits: Sequence[Wait], concerned: Iterable[int], doomed: frozenset[int], positions: Positions
+) -> int | None:
+    """The lowest rank with news: a failure, a wait that is now hopeless, or one of a new cause."""
+    failed = [rank for rank in concerned if positions[rank].has_failed]
+    if failed or (doomed and not any(positions[rank].is_doomed for rank in doomed)):
+        return min(failed or doomed)
+    told = {rank for rank in concerned if positions[rank].has_notice}
+    news = list(waits)
+    while old := [w for w in news if not (told.isdisjoint(w.calls) and told.isdisjoint(w.missing))]:
+        told.update(rank for wait in old for rank in (*wait.calls, *wait.missing))
+        news = list(set(news).difference(old))
+    return min({rank for wait in news for rank in wait.calls}.intersection(concerned), default=None)

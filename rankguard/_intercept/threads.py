@@ -1,0 +1,97 @@
+"""What this process's Python threads are doing, as another thread can see it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, cast
+
+from rankguard._description import Launched, Threads
+from rankguard._intercept.sites import frames_from, is_within, module_of, read_site
+
+# For each thread in `Work.wait` or `wait_tensor`: since when, and whether it gave a timeout.
+waits: dict[int, tuple[float, bool]] = {}
+
+_WAITING_MODULES = ("rankguard._intercept.work", "rankguard._intercept.launch", "torch._ops")
+# Threads that run only these serve the program, and never make a collective.
+_BYSTANDERS = (
+    "concurrent.futures",
+    "execnet",
+    "logging",
+    "mlflow",
+    "multiprocessing",
+    "rankguard._audit",
+    "sentry_sdk",
+    "tensorboard",
+    "tensorboardX",
+    "torch._inductor",
+    "torch.utils.data",
+    "tqdm",
+    "wandb",
+)
+_LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", re.IGNORECASE)
+
+_listed: dict[int, threading.Thread] = cast(Any, threading)._active
+
+
+def is_foreign_thread(ident: int) -> bool:
+    """Whether C++ started the thread, as for a callback or a GPU's backward. It has no context."""
+    return type(_listed.get(ident)).__name__ in ("NoneType", "_DummyThread")
+
+
+def means_lost_contact(error: BaseException | None) -> bool:
+    """Whether a call failed for lack of a peer or of time, and not over its own arguments."""
+    return isinstance(error, RuntimeError) and bool(_LOST_CONTACT.search(str(error)[:1000]))
+
+
+def read_threads(calls: Sequence[Launched]) -> Threads:
+    """`calls` are the process's latest, oldest first."""
+    last_calls = {launched.thread: launched for launched in calls}
+    frames, main = sys._current_frames(), threading.main_thread().ident
+    waiting = [ident for ident, frame in frames.items() if _waits(ident, frame, last_calls)]
+    may_go_on = any(waits.get(ident, (0, False))[1] for ident in waiting) or any(
+        ident == main or ident in last_calls or not _is_bystander(frames[ident])
+        for ident in frames.keys() - waiting
+    )
+    callers = [launched.thread for launched in reversed(calls)]
+    for ident in dict.fromkeys([*waiting, *callers[:1], main]):
+        if ident in frames and (site := read_site(stack := frames_from(frames[ident]))).stack:
+            return Threads(site.lines, _inside(stack, site.where), tuple(waiting), may_go_on)
+    return Threads(waiting=tuple(waiting), may_go_on=may_go_on)
+
+
+def _waits(ident: int, frame: FrameType, last_calls: dict[int, Launched]) -> bool:
+    module = module_of(frame)
+    if is_within(module, _WAITING_MODULES) and (ident in waits or module.endswith(".launch")):
+        return True
+    # DDP waits in C++, beneath the very line from which it has launched its call.
+    if (
+        ident not in last_calls
+        or last_calls[ident].call.blocking
+        or not module.startswith("torch.")
+    ):
+        return False
+    return read_site(frames_from(frame)).signature.hex() == last_calls[ident].call.stack
+
+
+def _is_bystander(frame: FrameType) -> bool:
+    stack = frames_from(frame)
+    modules = [name for name in map(module_of, reversed(stack)) if name != "threading"]
+    if not modules or not is_within(modules[0], _BYSTANDERS):
+        return False
+    # A pool's worker is one only while it has no task.
+    return not modules[0].startswith("concurrent") or len(modules) == 1
+
+
+def _inside(stack: Sequence[FrameType], where: str) -> str:
+    """The function that the program's line has called, if that is a library's."""
+    path = os.path.basename(where.rpartition(":")[0])
+    own = (at for at, f in enumerate(stack) if os.path.basename(f.f_code.co_filename) == path)
+    called = stack[: next(own, 0)]
+    if not called or is_within(module_of(called[-1]), ("rankguard", "wrapt")):
+        return ""
+    return f"{module_of(called[-1])}.{called[-1].f_code.co_name}"

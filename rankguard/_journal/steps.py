@@ -1,0 +1,161 @@
+"""Describes calls for pairing, once for each line and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+import torch
+from xxhash import xxh3_64_digest
+
+from rankguard._call import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+    SCATTER,
+    SPARSE_ALL_REDUCE,
+    Call,
+    Group,
+)
+from rankguard._context import current_label, current_module, unguarded
+from rankguard._description import ANY_SOURCE, Description
+from rankguard._intercept.runtime import no_function_modes
+from rankguard._intercept.threads import is_foreign_thread
+from rankguard._journal.meta import meta_of, shortened
+from rankguard._journal.plan import Plan
+from rankguard._reporting.last_calls import checksum_of
+from rankguard._reporting.ledger import Tally
+from rankguard._reporting.reporter import reporter
+
+_MOST_STEPS = 1024
+_MOST_SPLITS = 32
+_TAGS_TOLD_APART = 64  # A program may use a new tag for each message.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """One of a group's calls, ready to be written down and sent."""
+
+    call: Description
+    text: bytes
+    checksum: int
+    fingerprint: bytes  # Equal on two ranks if their calls and lines are.
+    channel: str
+    tally: Tally | None  # None if the call is counted elsewhere, or not at all.
+
+
+def make_step(call: Description, rank: int = 0, tally: Tally | None = None) -> Step:
+    text = call.encode()
+    shared = call._replace(key="", lines=(), via=None, blocking=False, splits=None)
+    if call.pattern and call.sizes_are_tagged:
+        shared = shared._replace(nbytes=None, dtype="", shape="")
+    fingerprint = xxh3_64_digest(shared.encode())
+    return Step(call, text, checksum_of(text), fingerprint, call.channel(rank), tally)
+
+
+class Steps:
+    """A bounded cache of one group's steps. A call has several if its backend runs it as such."""
+
+    def __init__(self, group: Group, key: str, kind: str) -> None:
+        self._group, self._key, self._kind = group, key, kind
+        self._cache: dict[Hashable, tuple[Step, ...]] = {}
+
+    def without_slots(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[Step, ...]:
+        label: str | None = current_label.get()
+        if not label and is_foreign_thread(get_ident()):
+            label = None
+        with no_function_modes():
+            layouts = [(t.dtype, t.shape, t.is_sparse) for t in tensors]
+        key = (call.site, call.op.name, call.route, call.reduce_op, call.blocking, call.tag)
+        whole = (key, label, current_module.get(), unguarded.get(), *layouts)
+        return self._cache.get(whole) or self._keep(whole, self._describe(call, layouts, label))
+
+    def with_slots(self, call: Call, plan: Plan | None) -> tuple[Step, ...]:
+        key = (
+            plan or (call.site, call.op.name, call.route, call.reduce_op),
+            call.blocking,
+            call.parts,
+        )
+        if (steps := self._cache.get(key)) is not None:
+            return steps
+        described = self._outline(call)
+        # Gloo runs a coalesced reduce-scatter as several too, which a peer may make one by one.
+        if call.parts > 1 and (self._kind == "nccl" or call.route.pattern is REDUCE_SCATTER):
+            return self._keep(key, (make_step(described),) * call.parts)
+        return self._keep(key, (make_step(_measured(described, plan) if plan else described),))
+
+    def unknown(self, op: str) -> tuple[Step, ...]:
+        """For a call that takes a number, and of which nothing more is known."""
+        described = Description(self._key, self._group.name, op)
+        return self._cache.get(op) or self._keep(op, (make_step(described),))
+
+    def _keep(self, key: Hashable, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        if len(self._cache) >= _MOST_STEPS:
+            self._cache.clear()
+        self._cache[key] = steps
+        return steps
+
+    def _outline(self, call: Call) -> Description:
+        (pattern, root), site = call.route, call.site
+        if pattern.rooted and root != ANY_SOURCE:
+            root = self._group.global_ranks[root]
+        return Description(
+            self._key,
+            self._group.name,
+            call.op.name,
+            pattern.name,
+            site.lines,
+            site.via,
+            site.signature.hex() if site.stack else "",
+            call.blocking or site.blocks,
+            site.by_ddp,
+            root if pattern.rooted else None,
+            0 if self._kind == "nccl" else call.tag % _TAGS_TOLD_APART,  # NCCL ignores tags.
+            call.reduce_op,
+            label=None if site.shadows else "",
+        )
+
+    def _describe(self, call: Call, layouts: list[Any], label: str | None) -> tuple[Step, ...]:
+        described, group = self._outline(call), self._group
+        tally = None
+        if not (unguarded.get() or described.is_message):
+            tally = reporter.tally_for(group.name, call.site, call.op.name)
+            label = None if label is None or call.site.shadows else shortened(label)
+            described = described._replace(label=label, module=shortened(current_module.get()))
+        parts = [[layout] for layout in layouts] if self._kind == "nccl" else [layouts]
+        first, *rest = [_sized(described, part) for part in parts or [[]]]
+        rank = group.global_ranks[group.rank]
+        return make_step(first, rank, tally), *[make_step(part, rank) for part in rest]
+
+
+def _sized(call: Description, layouts: list[Any]) -> Description:
+    if not layouts:
+        return call
+    metas = [meta_of(dtype, shape) for dtype, shape, _ in layouts]
+    call = call._replace(dtype=metas[0].dtype)
+    if layouts[0][2]:  # Each rank has its own number of values.
+        is_reduced = call.root is None
+        return call._replace(pattern=SPARSE_ALL_REDUCE.name) if is_reduced else call
+    return call._replace(
+        nbytes=sum(meta.nbytes for meta in metas),
+        elements=sum(shape.numel() for _, shape, _ in layouts),
+        shape="" if metas[1:] else metas[0].shape,
+    )
+
+
+def _measured(call: Description, plan: Plan) -> Description:
+    """With the sizes that must be equal on all ranks, whichever function each has called."""
+    pattern, inputs, slots = plan.route.pattern, plan.input_metas, plan.slot_metas
+    call = call._replace(label=plan.label, module=plan.module)
+    if pattern is ALL_TO_ALL:
+        if not len(inputs) == len(slots) == plan.group.size <= _MOST_SPLITS:
+            return call
+        sent, expected = (tuple([meta.nbytes for meta in metas]) for metas in (inputs, slots))
+        return call._replace(splits=(plan.group.rank, sent, expected))
+    for chunk in (slots if pattern is SCATTER else inputs)[:1]:
+        whole = slots if pattern in (ALL_GATHER, REDUCE_SCATTER) else [chunk]
+        nbytes = sum(meta.nbytes for meta in whole)
+        call = call._replace(nbytes=nbytes, dtype=chunk.dtype, shape=chunk.shape)
+    return call

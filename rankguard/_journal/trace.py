@@ -1,0 +1,87 @@
+"""Every collective that this rank launches on one backend, and a count of its messages."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+
+from rankguard import _reasons as reasons
+from rankguard._call import Group
+from rankguard._intercept.launch import Launch
+from rankguard._journal.steps import Step, Steps
+from rankguard._reporting.internal_errors import reason_for
+from rankguard._reporting.last_calls import LastCalls
+
+MOST_UNPAIRED = 1 << 17
+
+# With these the calls cannot be paired, but their numbers still hold.
+_ONLY_UNPAIRED = reasons.OVER_BUDGET, reasons.STORE_GONE, reasons.TAGS_LOST
+
+
+class Trace:
+    """The program's threads write it, and the audit reads it."""
+
+    def __init__(self, group: Group, key: str, kind: str, last_calls: LastCalls | None) -> None:
+        self.key = key
+        self.steps = Steps(group, key, kind)
+        self.untaken: deque[Step] = deque()  # For the audit.
+        self.launched = 0
+        self.begun = 0  # It runs ahead of `launched` during a launch, which may block.
+        self.paired = 0  # The audit sets it.
+        self.messages: Counter[str] = Counter()  # By channel.
+        self.messages_begun = 0
+        self.refusal: str | None = None  # Why its calls are no longer paired, as a reason.
+        self.last_calls = last_calls  # None once its numbers mean nothing.
+        self._launching = False
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        if reason not in _ONLY_UNPAIRED:
+            self.last_calls = None
+
+    def launch(self, launch: Launch, steps: tuple[Step, ...], stream: int = 0) -> None:
+        """Launch a call, and number and count it. The caller holds the group's lock."""
+        if self._launching:  # A signal handler has cut into a launch.
+            self.refuse(reasons.OUT_OF_STEP)
+        tally, last_calls, number, places = steps[0].tally, self.last_calls, self.launched, []
+        if tally is not None:
+            tally.seen += 1
+        try:
+            self._launching = True
+            for step in steps:
+                number += 1
+                if last_calls is not None:
+                    places.append(last_calls.write(step.text, step.checksum, number, stream))
+            self.begun = number
+            launch()
+            if number - self.paired > MOST_UNPAIRED:
+                self.refuse(reasons.OVER_BUDGET)
+            if self.refusal is None:
+                self.untaken += steps  # First, so that the audit never misses a numbered call.
+            elif tally is not None:
+                tally.skipped[self.refusal] += 1
+            self.launched, self._launching = number, False
+        except BaseException as error:
+            self._launching, self.begun = False, self.launched
+            if not launch.was_rejected:  # It is unknown whether the peers count this call.
+                self.refuse(reasons.OUT_OF_STEP)
+            if tally is not None and not launch.results:
+                tally.skipped[reasons.FAILED if launch.was_rejected else reason_for(error)] += 1
+            if last_calls is not None:
+                last_calls.erase(*places)
+            raise
+
+    def launch_message(self, launch: Launch, step: Step, stream: int = 0) -> None:
+        """Launch a send or a receive. It is only counted, so no lock is needed."""
+        if (last_calls := self.last_calls) is None:
+            launch()
+            return
+        self.messages[step.channel] += 1
+        self.messages_begun += 1
+        at = last_calls.write(step.text, step.checksum, self.messages[step.channel], stream)
+        try:
+            launch()
+        except Exception:
+            if launch.was_rejected:
+                self.messages[step.channel] -= 1
+                last_calls.erase(at)
+            raise

@@ -1,0 +1,171 @@
+"""A process's last calls, in a memory-mapped local file that outlives a crash.
+
+Gloo aborts a rank within a millisecond of a call that sends it too many bytes. So each call is
+written here before its launch, for the ranks on the same host and for `rankguard report`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import itertools
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator
+from threading import get_ident
+from typing import BinaryIO
+
+from xxhash import xxh3_64_intdigest
+
+from rankguard._description import (
+    KILLED,
+    UNASKED,
+    Launched,
+    Position,
+    decode_description,
+    position_from,
+)
+from rankguard._signals import is_interruption
+
+MOST_CALLS = 64
+
+# A serial number from 1, the call's number, its thread and stream, a checksum, and its description.
+_SLOT = struct.Struct("=QQQqQ1496s")
+_FILE_BYTES = MOST_CALLS * _SLOT.size
+_NAME = "rankguard-{job}-{rank}.calls1"  # The last digit is the version of the format.
+_KEPT_SECONDS = 24 * 3600
+
+
+def checksum_of(text: bytes) -> int:
+    return xxh3_64_intdigest(text)
+
+
+class LastCalls:
+    """A ring of calls, which any thread may write. Until `open`, it is in memory alone."""
+
+    def __init__(self) -> None:
+        self.path: str | None = None
+        self._memory = mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
+        self._next_serial = itertools.count(1).__next__
+        self._job = ""
+
+    def open(self, job: str, rank: int) -> None:
+        """Move to a file, before the first call. Where none can be made, nothing changes."""
+        # Not `tempfile.gettempdir`, which would fix its answer for the program too.
+        folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+        path = os.path.join(folder, _NAME.format(job=job, rank=rank))
+        with _unless_the_disk_fails(), open(path, "xb+", opener=_privately) as file:
+            self.path, self._job = path, job
+            # The mapping keeps the lock, which shows that this process is alive.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(bytes(_FILE_BYTES))  # On a full disk, a write to a hole would be a SIGBUS.
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
+            return
+        self.remove()
+
+    def write(self, text: bytes, checksum: int, number: int, stream: int = 0) -> int:
+        """Returns the call's place, for `erase`."""
+        serial = self._next_serial()
+        at = serial % MOST_CALLS * _SLOT.size
+        checksum ^= serial << 16 ^ number
+        _SLOT.pack_into(self._memory, at, serial, number, get_ident(), stream, checksum, text)
+        return at
+
+    def erase(self, *places: int) -> None:
+        for at in places:
+            _SLOT.pack_into(self._memory, at, 0, 0, 0, 0, 0, b"")
+
+    def read(self) -> list[Launched]:
+        return _parse(self._memory[:])[0]
+
+    def neighbours(self) -> dict[int, str]:
+        """The files of the job's other ranks on this host."""
+        found = {} if self.path is None else dict(_files(os.path.dirname(self.path), self._job))
+        return {rank: path for rank, path in found.items() if path != self.path}
+
+    def remove(self) -> None:
+        path, self.path = self.path, None
+        if path is not None:
+            with _unless_the_disk_fails():
+                os.remove(path)
+
+    def disown(self) -> None:
+        """In a forked child, which must neither write to its parent's file nor keep its lock."""
+        self.path, self._memory = None, mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
+
+    def remove_old_files(self) -> None:
+        """Delete what processes that died over a day ago have left in the same folder."""
+        for _, path in _files(os.path.dirname(self.path), "*") if self.path else ():
+            with _unless_the_disk_fails():
+                if os.stat(path).st_mtime < time.time() - _KEPT_SECONDS and has_died(path):
+                    os.remove(path)
+
+
+def job_of(path: str) -> str:
+    return os.path.basename(path).rpartition("-")[0]
+
+
+def has_died(path: str) -> bool:
+    """Whether the file's process has ended without removing it."""
+    with _unless_the_disk_fails(), open(path, "rb", opener=_privately) as file:
+        return _has_died(file)
+    return False
+
+
+def read_position(path: str, rank: int) -> Position | None:
+    """What another process's file shows, if it is there."""
+    with _unless_the_disk_fails(), open(path, "rb", opener=_privately) as file:
+        state = KILLED if _has_died(file) else UNASKED
+        if len(data := file.read(_FILE_BYTES + 1) or b"") == _FILE_BYTES:
+            calls, is_whole = _parse(data)
+            return position_from(state, calls, rank, is_whole)
+    return None
+
+
+def _has_died(file: BinaryIO) -> bool:
+    status = os.fstat(file.fileno())
+    if status.st_uid != os.getuid():
+        raise PermissionError("anyone can leave a file in a temporary folder")
+    if status.st_size != _FILE_BYTES:
+        return False  # Its process has yet to lock it.
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return os.fstat(file.fileno()).st_nlink > 0  # A clean exit removes it first.
+
+
+def _parse(data: bytes) -> tuple[list[Launched], bool]:
+    """The calls, oldest first, and whether they are all that the process made."""
+    calls = {}
+    is_whole = True
+    for serial, number, thread, stream, checksum, padded in _SLOT.iter_unpack(data):
+        text = padded.rstrip(b"\0")
+        # A slot is torn if its writer is at work or was killed there, or if the text is too long.
+        if serial and checksum == checksum_of(text) ^ serial << 16 ^ number:
+            calls[serial] = Launched(number, decode_description(text), thread, stream)
+        is_whole &= not serial or (serial in calls and serial < MOST_CALLS)
+    return [calls[serial] for serial in sorted(calls)], is_whole
+
+
+def _files(folder: str, job: str) -> Iterator[tuple[int, str]]:
+    for path in glob.glob(os.path.join(glob.escape(folder), _NAME.format(job=job, rank="*"))):
+        if (rank := path.rpartition("-")[2].partition(".")[0]).isdecimal():
+            yield int(rank), path
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+@contextlib.contextmanager
+def _unless_the_disk_fails() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_interruption(error):  # A deadline's TimeoutError is an OSError.
+            raise
