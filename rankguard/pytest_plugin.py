@@ -117,10 +117,11 @@ class _Plugin:
             f" {plural(totals['errors'], 'unexpected error')},"
             f" {plural(totals['warnings'], 'warning')}"
         )
-        if totals["paired"] or totals["unpaired"] > 0:
-            line += f"; {totals['paired']:,} paired, {max(totals['unpaired'], 0):,} not paired"
         has_checked = totals["verified"] or totals["paired"]
         terminalreporter.write_line(line + ("" if has_checked else "; nothing was checked"))
+        if totals["paired"] or totals["unpaired"] > 0:
+            paired, unpaired = plural(totals["paired"], "call"), max(totals["unpaired"], 0)
+            terminalreporter.write_line(f"rankguard: {paired} paired, {unpaired:,} not paired")
 
     def _what_is_new(self) -> Iterator[ProcessReport]:
         stats()  # For a job inside this very process: it waits for the verdicts.

@@ -2,6 +2,9 @@
 
 import contextlib
 import faulthandler
+import inspect
+import io
+import json
 import multiprocessing
 import os
 import pickle
@@ -23,6 +26,7 @@ import pytest
 import torch.distributed as dist
 
 import rankguard
+from rankguard._cli import main as cli
 from tests import faults
 from tests.versions import STORE_TAKES_A_SOCKET
 
@@ -49,6 +53,7 @@ class Rank:
     stats: rankguard.Stats = None
     stdout: str = ""
     stderr: str = ""
+    status: int | None = None
 
     @property
     def kinds(self):
@@ -98,11 +103,14 @@ def run_job(
     store="tcp",
     timeout=60,
     dying=(),
+    until=None,
+    linger=0.2,
     internal_errors=False,
 ):
     """Runs `program(rank)` on forked ranks. With `init=False` it is `program(rank, start)`.
 
     `env` may be a function of the rank. Ranks in `dying` may end without a result.
+    A job that is meant to hang is killed `linger` seconds after some rank has logged `until`.
     """
 
     def main(rank, folder):
@@ -113,6 +121,7 @@ def run_job(
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR2)
         warnings.simplefilter("ignore", FutureWarning)
+        os.environ["TMPDIR"] = folder  # For the last calls of a rank that dies.
         os.environ.update((env(rank) if callable(env) else env) or {})
         if rank in unguarded:
             rankguard.disable()
@@ -151,11 +160,15 @@ def run_job(
             warnings.simplefilter("ignore", DeprecationWarning)  # xdist's thread holds no lock.
             for process in processes:
                 process.start()
+        if until is not None:
+            dying = range(size)
+            _kill_once_logged(processes, folder, until, linger, timeout)
         statuses = _await(processes, timeout, dying)
-        ranks = [_read_rank(folder, rank) for rank in range(size)]
+        ranks = [_read_rank(folder, rank, status) for rank, status in enumerate(statuses)]
     logs = "".join(f"--- rank {n}\n{rank.stderr}" for n, rank in enumerate(ranks))
     logs = re.sub(r'  File ".*/(_pytest|pluggy|xdist|execnet|multiprocessing)/.*\n', "", logs)
-    failed = {n: status for n, status in enumerate(statuses) if status != 0 and n not in dying}
+    failed = {n: s for n, s in enumerate(statuses) if s is None or (s != 0 and n not in dying)}
+    assert until is None or until in logs, logs
     assert not failed, f"exit statuses {failed} (None is a hang)\n{logs}"
     assert internal_errors or "internal error" not in logs, logs
     return ranks
@@ -169,6 +182,19 @@ def destroy():
     backends = [group._get_backend(device) for group in groups for device in group._device_types]
     dist.destroy_process_group()
     del backends
+
+
+def _kill_once_logged(processes, folder, text, linger, timeout):
+    def is_over():
+        logs = (path.read_text() for path in Path(folder).glob("*.stderr"))
+        return any(text in log for log in logs) or not any(p.is_alive() for p in processes)
+
+    with contextlib.suppress(AssertionError):  # The caller says what was logged instead.
+        await_condition(is_over, timeout)
+        await_condition(lambda: not any(p.is_alive() for p in processes), linger)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none sees another die.
+        for process in filter(lambda process: process.is_alive(), processes):
+            os.kill(process.pid, number)
 
 
 def _await(processes, timeout, dying):
@@ -187,9 +213,10 @@ def _await(processes, timeout, dying):
     return statuses
 
 
-def _read_rank(folder, rank):
+def _read_rank(folder, rank, status):
     path = Path(folder, f"{rank}.result")
     result = pickle.loads(path.read_bytes()) if path.exists() else Rank()
+    result.status = status
     result.stdout = Path(folder, f"{rank}.stdout").read_text()
     stderr = Path(folder, f"{rank}.stderr").read_text()
     # A newer torch warns about our miswired backend.
@@ -210,6 +237,29 @@ def assert_clean(ranks, verified=None, unverified=None):
         if verified is not None:
             counts = rank.stats.verified, rank.stats.unverified
             assert counts == (verified, unverified or {}), (counts, rank.stderr)
+
+
+def log_of(ranks):
+    return "".join(rank.stderr for rank in ranks)
+
+
+def line_of(function, text):
+    """As a message shows the one line of `function` that contains `text`."""
+    lines, first = inspect.getsourcelines(function)
+    [number] = [first + at for at, line in enumerate(lines) if text in line]
+    return f"{Path(inspect.getsourcefile(function)).name}:{number}"
+
+
+def assert_row(log, *parts):
+    """Some line of the log has all of `parts`, in order."""
+    assert re.search("".join(rf".*{re.escape(part)}(?!\d)" for part in parts), log), (parts, log)
+
+
+def report_on(folder, *options):
+    """The exit status and the JSON of `rankguard report`."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = cli(["report", str(folder), "--json", *options])
+    return status, json.loads(output.getvalue())
 
 
 def run_command(*command, env=None, timeout=120, cwd=None):

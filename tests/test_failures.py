@@ -34,7 +34,7 @@ def test_survivors_of_a_killed_rank_get_torchs_error(env):
 
     survivor = run_job(program, env=env, dying=(1,), timeout=20)[0]
     assert survivor.value is run_job(program, unguarded=(0, 1), dying=(1,))[0].value
-    assert survivor.findings == []
+    assert survivor.kinds == ["hang"]
     assert survivor.stats.unverified["torch raised an error"] == 1
 
 
@@ -51,7 +51,8 @@ def test_a_timeout_is_torchs_and_the_rank_can_exit_while_its_peer_is_stuck(env, 
         destroy()
         (tmp_path / "left").touch()
 
-    assert_clean(run_job(program, env=env, timeout=20)[:1], 0, {"torch raised an error": 1})
+    rank = run_job(program, env=env, timeout=20)[0]
+    assert (rank.kinds, rank.stats.unverified) == (["hang"], {"torch raised an error": 1})
 
 
 def test_pairing_a_gather_with_an_all_to_all_fails_as_it_does_unguarded():

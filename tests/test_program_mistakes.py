@@ -287,9 +287,10 @@ def test_fsdp2_gathers_are_labelled_with_their_module(shard_root, divergent):
         model(torch.ones(2), divergent and rank).sum().backward()
 
     findings = findings_of(program)[0]
-    expected = "this rank has FSDP module 'left'; rank 1 has FSDP module 'right'"
-    calls = 3 if shard_root else 2  # A root keeps its parameters for the backward pass.
-    assert [finding.detail for finding in findings] == [expected] * calls * divergent
+    expected = "this rank has FSDP module 'left{0}'; rank 1 has FSDP module 'right{0}'".format
+    gathers = 2 if shard_root else 1  # A root keeps its parameters for the backward pass.
+    details = [expected("")] * gathers + [expected(" (gradients of weight, bias)")]
+    assert [finding.detail for finding in findings] == details * divergent
 
 
 def test_a_sorted_rank_list_is_reported_with_both_orders():

@@ -77,6 +77,7 @@ def test_the_test_that_had_an_error_finding_fails(pytester, monkeypatch):
             "rankguard error: aliased_output in all_gather at *worker.py:5",
             "*names 'order_mismatch', but there was no such finding",
             "rankguard: 12 calls verified, 0 not verified; 4 unexpected errors, 1 warning",
+            "rankguard: * calls paired, 0 not paired",
         ]
     )
 

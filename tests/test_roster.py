@@ -160,21 +160,25 @@ def test_keys_of_an_earlier_job_in_the_store_are_not_trusted(store_server, env):
     assert run_job(attempt("third"), init=False, env=env)[0].stats.verified >= 4
 
 
-def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_server):
+@pytest.mark.parametrize("delay", [0.3, 2.5])
+def test_a_rank_that_died_before_it_announced_is_not_left_behind(store_server, delay):
     def first(rank, start):
         if rank == 0:
             start_on(store_server.port, start, "first")
         os._exit(0)
 
     def second(rank, start):
-        time.sleep(0.3 * (rank == 0))
+        time.sleep(delay * (rank == 0))
         start_on(store_server.port, start, "second")
         every_kind_of_gather(rank)
+        dist.barrier()
 
     if not GLOO_CAN_BE_LAZY:
         pytest.skip("this torch has no lazy gloo")
     run_job(first, init=False, env=LAZY)
-    assert_clean(run_job(second, init=False, env=LAZY)[:1], verified=6)
+    ranks = run_job(second, init=False, env=LAZY)
+    assert_clean(ranks[:1], verified=6)
+    assert [rank.stats.paired for rank in ranks] == [1, 1]
 
 
 @pytest.mark.parametrize("env", STARTS)
@@ -358,7 +362,7 @@ def test_init_again_at_one_address_after_a_call_was_left_open(times_out, scheme,
         return senders(routes.flat(payload(rank)))
 
     ranks = run_job(program, init=False, env={} if times_out else {"RANKGUARD_BATCH": "64"})
-    assert_clean(ranks)
+    assert [rank.kinds for rank in ranks] == [["hang"] * times_out, []]
     assert [(rank.value, rank.stats.verified) for rank in ranks] == [((0, 1), 2 - times_out)] * 2
 
 

@@ -224,7 +224,7 @@ class Auditor:
                 part.pairer.on_calls(sender, rows)
                 self._pairers[part.pairer] = None
             elif kind == messages.POLL:
-                part.pairing.post(is_reply=True)
+                part.pairing.on_poll(*rows[-1])
             elif kind == messages.PAIRED:
                 part.pairing.on_answers(rows)
             elif kind == messages.ASK:

@@ -25,7 +25,7 @@ FAILED = 7  # The fields of `Failure`.
 # trace, fingerprints, and their descriptions; whether it answers a poll; through which call it
 # wants an answer, and that request's serial number; and why it will post no more, if so.
 CALLS = 8
-POLL = 9  # From the collector: post the calls so far, at once.
+POLL = 9  # From the collector: post at once the calls after this one.
 PAIRED = 10  # The last call paired, the request served, notes by call, and any end with its reason.
 # Between processes, with no group.
 LEAVING = 11  # Whether the job goes on without this rank's guard, and its position if it has ended.

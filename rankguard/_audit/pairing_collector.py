@@ -22,6 +22,7 @@ from rankguard._description import Description, decode_description
 from rankguard._journal.group import GroupState
 
 _WIDTH = 8  # Of a fingerprint.
+_SECONDS_PER_MEMBER = 1e-4  # Between passes over all members, unless one is waiting.
 
 
 class PairingCollector:
@@ -31,6 +32,7 @@ class PairingCollector:
         self._state, self._peers, self._ranks = state, peers, state.group.global_ranks
         self._reached = dict.fromkeys(self._ranks, 0)  # How many calls each has posted.
         self._told = dict.fromkeys(self._ranks, 0)
+        self._told_lately: set[int] = set()  # In this round.
         self._paired, self._at_paired = 0, len(self._ranks)  # And how many are no further.
         # The calls after `_paired`, and the members whose calls are not those.
         self._fingerprints = bytearray()
@@ -48,8 +50,8 @@ class PairingCollector:
         self._requests: dict[int, int] = {}  # Those that the next poll will serve, by member.
         self._polled_for: dict[int, int] | None = None  # Those of the poll that is under way.
         self._unheard: set[int] = set()
-        self._is_poll_due = False
-        self._poll_ends = self._next_round = 0.0
+        self._poll_through = 0  # Up to which call a poll is due, though no member has asked.
+        self._poll_ends = self._next_round = self._next_pairing = 0.0
 
     @property
     def parting(self) -> str:
@@ -57,17 +59,19 @@ class PairingCollector:
 
     @property
     def is_busy(self) -> bool:
-        return self._polled_for is not None
+        return self._polled_for is not None or not self._at_paired
 
     def on_calls(self, sender: int, rows: list[Row]) -> None:
         for first, key, fingerprints, table, is_reply, wanted, request, end in rows:
             self._ended.discard(sender)
             if key != self._state.trace.key:  # The members began to count at different calls.
                 self._end_after(0, Failure(reasons.OUT_OF_STEP))
-            elif first == self._reached[sender] + 1:
-                self._take(sender, first, decode(fingerprints), table)
-            elif self._end is None:
-                self._end_after(self._reached[sender], Failure(reasons.TAGS_LOST))
+            elif first <= self._reached[sender] + 1:
+                repeated = (self._reached[sender] + 1 - first) * _WIDTH
+                self._take(sender, decode(fingerprints)[repeated:], table)
+            else:  # Its earlier calls went to an inbox that a dead process had left.
+                self._poll_through = max(self._poll_through, first)
+                end = None
             if is_reply:
                 self._unheard.discard(sender)
             if wanted:
@@ -82,11 +86,12 @@ class PairingCollector:
 
     def advance(self, now: float) -> None:
         """Judge what has come in, and answer those who are waiting."""
-        if not self._at_paired:
-            self._pair_through(min(self._reached.values()))
+        if self._wanted or now >= self._next_pairing:
+            self._next_pairing = now + len(self._ranks) * _SECONDS_PER_MEMBER
+            self._pair()
         if self._polled_for is not None and (not self._unheard or now >= self._poll_ends):
             self._finish_poll()
-        if self._polled_for is None and (self._requests or self._is_poll_due):
+        if self._polled_for is None and (self._requests or self._poll_through):
             self._start_poll(now)
             if not self._unheard:
                 self._finish_poll()
@@ -96,7 +101,9 @@ class PairingCollector:
             return
         self._next_round = now + budget.interval_after(3, 0, self._peers.world_size)
         self._explained = 0
-        self._tell_all()
+        behind = [rank for rank, told in self._told.items() if told < self._paired]
+        self._tell_each([rank for rank in behind if rank not in self._told_lately])
+        self._told_lately.clear()
         if self._calls and self._end is None and self._state.all_arrived and not self._paired:
             for rank in [rank for rank, reached in self._reached.items() if not reached]:
                 if self._end is None and not self._peers.is_reachable(rank):
@@ -104,15 +111,13 @@ class PairingCollector:
 
     def close(self) -> None:
         """Give the last answers."""
+        self._pair()
         if self._disputed is not None:
             self._judge(self._disputed)
-        self._tell_all()
-
-    def _tell_all(self) -> None:
         self._tell_each([rank for rank in self._ranks if self._told[rank] < self._paired])
 
-    def _take(self, sender: int, first: int, fingerprints: bytes, table: bytes) -> None:
-        count = len(fingerprints) // _WIDTH
+    def _take(self, sender: int, fingerprints: bytes, table: bytes) -> None:
+        first, count = self._reached[sender] + 1, len(fingerprints) // _WIDTH
         self._at_paired -= count > 0 and self._reached[sender] == self._paired
         self._reached[sender] += count
         if self._end is not None:
@@ -136,7 +141,7 @@ class PairingCollector:
         others[call].append(sender)
         mismatch = _compare(frozenset([self._calls[number - self._paired - 1], call]))
         if mismatch and mismatch.ends_pairing and number < (self._disputed or number + 1):
-            self._disputed, self._is_poll_due = number, True
+            self._disputed, self._poll_through = number, max(self._poll_through, number)
 
     def _calls_at(self, number: int) -> dict[Description, list[int]]:
         others = self._others.get(number, {})
@@ -144,7 +149,11 @@ class PairingCollector:
         rest = [r for r, reached in self._reached.items() if reached >= number and r not in apart]
         return {self._calls[number - self._paired - 1]: rest, **others}
 
-    def _pair_through(self, last: int) -> None:
+    def _pair(self) -> None:
+        """Judge the calls that every member has now posted."""
+        if self._at_paired:
+            return
+        last = min(self._reached.values())
         for number in range(self._paired + 1, last + 1):
             if self._end is not None and number > self._end[0]:
                 break
@@ -157,7 +166,11 @@ class PairingCollector:
         del self._calls[: last - self._paired], self._fingerprints[: (last - self._paired) * _WIDTH]
         self._paired = last
         self._at_paired = list(self._reached.values()).count(last) or len(self._ranks)
-        self._tell_each([rank for rank, wanted in self._wanted.items() if wanted <= last])
+        # A member that is further ahead can wait for the round.
+        due = [
+            r for r, n in self._reached.items() if self._told[r] < self._wanted.get(r, n) <= last
+        ]
+        self._tell_each(due)
 
     def _judge(self, number: int) -> None:
         calls = self._calls_at(number)
@@ -189,15 +202,15 @@ class PairingCollector:
             self._tell_each(())
 
     def _start_poll(self, now: float) -> None:
-        through = max([self._disputed or 0, *self._wanted.values()])
-        self._polled_for, self._requests, self._is_poll_due = self._requests, {}, False
+        through = max([self._poll_through, *self._wanted.values()])
+        self._polled_for, self._requests, self._poll_through = self._requests, {}, 0
         self._poll_ends = now + budget.longest_silence(self._peers.world_size)
         for rank in [r for r, reached in self._reached.items() if reached < through]:
             if rank in self._ended or (self._end and self._reached[rank] >= self._end[0]):
                 continue
             if self._peers.is_reachable(rank):
                 self._unheard.add(rank)
-                self._peers.post(rank, messages.POLL, self._state.key, (through,))
+                self._peers.post(rank, messages.POLL, self._state.key, (self._reached[rank],))
             else:
                 self._note_absence(rank)
 
@@ -205,9 +218,8 @@ class PairingCollector:
         served, self._polled_for = self._polled_for or {}, None
         self._ended |= self._unheard
         self._unheard = set()
-        if not self._at_paired:
-            self._pair_through(min(self._reached.values()))
-        if self._disputed is not None and not self._is_poll_due:
+        self._pair()
+        if self._disputed is not None and not self._poll_through:
             self._judge(self._disputed)
         self._tell_each(())
         for rank, request in served.items():
@@ -243,6 +255,7 @@ class PairingCollector:
 
     def _tell(self, rank: int, served: int = 0) -> None:
         self._told[rank] = self._paired
+        self._told_lately.add(rank)
         if self._wanted.get(rank, 0) <= self._paired:
             self._wanted.pop(rank, None)
         end = self._end and (self._end[0], *self._end[1])

@@ -84,6 +84,11 @@ class PairingMember:
         has_completed = self._open[-1].call.blocking and not self.state.on_device
         return self._served >= serial and not (is_patient and has_completed)
 
+    def on_poll(self, reached: int) -> None:
+        if self._last is None:
+            self._posted = max(reached, self._closed)
+        self.post(is_reply=True)
+
     def on_answers(self, rows: list[Row]) -> None:
         for paired, served, notes, end in rows:
             self.state.stalled = False
@@ -132,8 +137,12 @@ class PairingMember:
             if step.tally is not None:
                 step.tally.skipped[reason] += count
         if reason == reasons.INACTIVE and self.trace.refusal != reason:
+            # A call with slots has its own warning, and rankguard's functions need no guard.
+            call = next((step.call for step in reversed(late) if step.tally is not None), None)
+            if call is None:
+                return
             self.state.explanation = explanation
-            self._outcomes.warn_inactive(late[-1].call.op, late[-1].call.site, self.state)
+            self._outcomes.warn_inactive(call.op, call.site, self.state)
         self.trace.refuse(reason)
 
     def _report_note(self, number: int) -> None:
@@ -161,7 +170,7 @@ class PairingMember:
         for step, count in counts.items():
             if step.tally is not None:
                 step.tally.verified += count
-        self.trace.paired = self._closed
+        self.trace.paired, self.state.all_arrived = self._closed, True
         self._outcomes.counted()
 
     def _can_reach_collector(self) -> bool:

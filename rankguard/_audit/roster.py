@@ -41,6 +41,8 @@ class Roster:
         self.connection = connect(store, self._inbox(self._address), size)
         self._envelope = _ENVELOPE.pack(rank, self._address)
         self._inboxes: dict[int, str | None] = {}  # None for a rank that has left.
+        # Until all have started, what is found may be a dead process's, from an earlier start.
+        self._doubted: set[int] | None = set()
         self.is_incomplete = False  # Some rank is known to have started without a guard like ours.
         try:
             stored = int(self.connection.read(f"{self._root}/epoch") or 0)
@@ -68,18 +70,23 @@ class Roster:
         return self.connection.add(f"{self._root}/{self._epoch}/first/{act}", 1) == 1
 
     def note_all_started(self) -> None:
+        for rank in self._doubted or ():
+            del self._inboxes[rank]
+        self._doubted = None
         self.connection.write(f"{self._root}/epoch", b"%d" % (self._epoch + 1))
         self.is_incomplete = self.connection.add(f"{self._job}/count", 0) < self._size
 
     def find(self, rank: int) -> bool:
-        if rank not in self._inboxes:
+        if rank not in self._inboxes or rank in (self._doubted or ()):
             entry = self.connection.read(f"{self._job}/rank/{rank}")
             if entry is None:
                 return False
             if len(entry) == len(self._address):
                 self._inboxes[rank] = self._inbox(entry)
+                if self._doubted is not None:
+                    self._doubted.add(rank)
             else:  # By way of our inbox, its farewell comes after all that it sent us.
-                self._inboxes[rank] = None
+                self._confirm(rank, None)
                 self.connection.push([(self._inbox(self._address), entry)])
         return True
 
@@ -91,7 +98,7 @@ class Roster:
         mail = []
         for message in self.connection.pop(seconds):
             sender, address = _ENVELOPE.unpack_from(message)
-            self._inboxes[sender] = self._inbox(address)
+            self._confirm(sender, self._inbox(address))
             mail.append((sender, message[_ENVELOPE.size :]))
         return mail
 
@@ -99,6 +106,11 @@ class Roster:
         self.connection.write(f"{self._job}/rank/{self._rank}", self._envelope + farewell)
         # Rank 0 may host the store, and may be writing to us at this moment.
         self.send((rank, farewell) for rank in {0, *self._inboxes} - {self._rank})
+
+    def _confirm(self, rank: int, inbox: str | None) -> None:
+        self._inboxes[rank] = inbox
+        if self._doubted:
+            self._doubted.discard(rank)
 
     def _addressed(self, messages: Iterable[tuple[int, bytes]]) -> Iterator[tuple[str, bytes]]:
         for rank, message in messages:

@@ -132,7 +132,8 @@ class Audit:
         watch = self._auditor.watch
         if self._may_wait():
             self._await(partial(watch.on_failure, True), self._longest_inquiry)
-        if self._ended.is_set():  # The store may have gone with that peer.
+        # The store may have gone with that peer.
+        if self._stopped is not None and self._ended.wait(_JOIN_SECONDS):
             self._without_thread(lambda: watch.on_failure(False, tuple, time.monotonic()))
 
     def drop(self, states: list[GroupState]) -> None:

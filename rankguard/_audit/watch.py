@@ -117,9 +117,9 @@ class Watch:
         state, as_failed = self._answered or (None, False)
         ruling = ruling_from(row)
         if self._failures and (ruling or as_failed):
-            self._finish_failure(ruling, speaks=ruling is not None and ruling.speaks)
+            self._finish_failure(ruling, has_store=True)
         elif ruling is not None and ruling.mismatch is not None:
-            self._report(ruling, ruling.speaks)
+            self._report(ruling, has_store=True)
         elif state == self._state():  # Otherwise the program has moved on since our answer.
             if ruling is not None:
                 self._open_stall(ruling, now)
@@ -131,14 +131,14 @@ class Watch:
         """A call has failed for lack of a peer or of time. Call `done` once that is explained."""
         self._failures.append(done)
         if self._explained == self._state()[0]:
-            self._finish_failure(None, speaks=False)
+            self._finish_failure(None, has_store)
             return
         # A launcher ends the survivors of a dead rank within moments, so do not wait for others.
         ruling, stall = self._rule_alone(now), self._stall
         if ruling is None and stall is not None and stall.paired == stall.member.trace.paired:
             ruling = stall.ruling
         if ruling is not None or not has_store:
-            self._finish_failure(ruling, ruling is not None and self._speaks(ruling, has_store))
+            self._finish_failure(ruling, has_store)
 
     def is_waiting(self, now: float) -> bool:
         """Whether some group has stood still since the last tick, with a call that is open."""
@@ -155,7 +155,7 @@ class Watch:
             return []
         dead = [r for r in self._program.dead_neighbours() if r not in self._peers.departed]
         if dead and (ruling := self._rule_alone(now)) is not None and ruling.mismatch is not None:
-            self._report(ruling, self._speaks(ruling, has_store=True))
+            self._report(ruling, has_store=True)
         return dead
 
     def end(self, has_store: bool, now: float) -> None:
@@ -175,7 +175,7 @@ class Watch:
                 else None
             )
         if ruling is not None:
-            self._report(ruling, self._speaks(ruling, has_store))
+            self._report(ruling, has_store)
         self._close_stall(None)
 
     def last_words(self, now: float) -> bytes:
@@ -230,9 +230,10 @@ class Watch:
 
     def _speaks(self, ruling: Ruling, has_store: bool) -> bool:
         """One of the ranks that each come to this ruling does; with no store, one on each host."""
-        if has_store:
-            return self._peers.mailbox.is_first_to(f"explain/{self._turn}")
         number, call = ruling.launched[:2]
+        if has_store:
+            channel = call.channel(self._peers.rank)
+            return self._peers.mailbox.is_first_to(f"explain/{channel}/{number}")
         return not any(
             rank < self._peers.rank
             and other.state != KILLED
@@ -243,17 +244,17 @@ class Watch:
     def _member_for(self, ruling: Ruling) -> PairingMember | None:
         return next((m for m in self.members if m.trace.key == ruling.launched.call.key), None)
 
-    def _finish_failure(self, ruling: Ruling | None, speaks: bool) -> None:
+    def _finish_failure(self, ruling: Ruling | None, has_store: bool) -> None:
         if ruling is not None:
-            self._report(ruling, speaks)
+            self._report(ruling, has_store)
         self._explained = self._state()[0]
         failures, self._failures = self._failures, []
         for done in failures:
             done()
 
-    def _report(self, ruling: Ruling, speaks: bool) -> None:
+    def _report(self, ruling: Ruling, has_store: bool) -> None:
         if (member := self._member_for(ruling)) is not None:
-            number, call = ruling.launched[:2]
+            (number, call), speaks = ruling.launched[:2], self._speaks(ruling, has_store)
             if ruling.mismatch is not None:
                 member.on_mismatch(number, call, ruling.mismatch, ruling.problem, speaks)
             else:

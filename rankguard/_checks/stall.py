@@ -43,7 +43,7 @@ _LONGEST_CYCLE = 4
 class Explanation(NamedTuple):
     problem: Problem  # A mismatch, or else the `hang` that the stall may become.
     calls: Mapping[int, tuple[int, Description]]  # For each rank concerned: its call, by number.
-    speaker: int | None  # The rank that logs it. None if it has been said.
+    speaker: int | None = None  # The rank that gives notice of the stall, if one is due.
     mismatch: Mismatch | None = None
     doomed: frozenset[int] = frozenset()
     awaits_the_dead: bool = False
@@ -81,8 +81,7 @@ def _explain_mismatch(positions: Positions, calls: Calls) -> Explanation | None:
                 parting = _parting(positions, calls, key, number)
                 problem = mismatch_problem(mismatch, made, parting=parting)
                 concerned = {r: (number, call) for call, ranks in made.items() for r in ranks}
-                speaker = min((r for r in concerned if positions[r].state == RUNNING), default=None)
-                return Explanation(problem, concerned, speaker, mismatch)
+                return Explanation(problem, concerned, mismatch=mismatch)
     return None
 
 
@@ -139,14 +138,17 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
 
 
 def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:
-    """The waits of `ranks`, then those of the ranks that they wait for, and so on."""
-    waits = list(dict.fromkeys(graph.waits[rank][0] for rank in ranks))
-    seen = set(waits)
-    for wait in waits:
-        further = {graph.waits[r][0]: None for r in wait.missing if r in graph.waits}
-        waits += [other for other in further if other not in seen]
-        seen.update(further)
-    return waits
+    """The waits of `ranks`, and all that hold those up or that they hold up."""
+    links: dict[Wait, dict[Wait, None]] = defaultdict(dict)
+    for wait in dict.fromkeys(waits[0] for waits in graph.waits.values()):
+        for other in [graph.waits[rank][0] for rank in wait.missing if rank in graph.waits]:
+            links[wait][other] = links[other][wait] = None
+    chain = list(dict.fromkeys(graph.waits[rank][0] for rank in ranks))
+    seen = set(chain)
+    for wait in chain:
+        chain += [other for other in links[wait] if other not in seen]
+        seen.update(links[wait])
+    return chain
 
 
 def _waiter_rows(
@@ -195,10 +197,11 @@ def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
 def _speaker(
     waits: Sequence[Wait], concerned: Iterable[int], doomed: frozenset[int], positions: Positions
 ) -> int | None:
-    """The lowest rank with news: a failure, a wait that is now hopeless, or one of a new cause."""
-    failed = [rank for rank in concerned if positions[rank].has_failed]
-    if failed or (doomed and not any(positions[rank].is_doomed for rank in doomed)):
-        return min(failed or doomed)
+    """The lowest rank with news: a wait that is now hopeless, or one that has a new cause."""
+    if any(positions[rank].has_failed for rank in concerned):
+        return None  # That rank logs the finding.
+    if doomed and not any(positions[rank].is_doomed for rank in doomed):
+        return min(doomed)
     told = {rank for rank in concerned if positions[rank].has_notice}
     news = list(waits)
     while old := [w for w in news if not (told.isdisjoint(w.calls) and told.isdisjoint(w.missing))]:

@@ -48,13 +48,13 @@ class CallGuard:
                 self._track(entry)
                 if call.site.waits_in_cpp:
                     self.completed(entry.work, waited=False)
+            if reporter.unraised:  # After the launch, so that the peers are not left without it.
+                reporter.raise_if_due(PAIRING)
         except BaseException as error:
             reason = reasons.FAILED if launch.was_rejected else reason_for(error)
             entry.count_unrecorded(reason)
             entry.drop_outputs(reason)
             raise
-        if reporter.unraised:
-            reporter.raise_if_due(PAIRING)
 
     def own_collective(self, call: Call, launch: Launch) -> None:
         state = self.job.state_of(call.process_group, call.device_type)

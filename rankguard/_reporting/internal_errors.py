@@ -36,6 +36,8 @@ def log_internal_error(error: BaseException) -> None:
 
 def reason_for(error: BaseException) -> str:
     """What to count a call as, when `error` has cut its check short."""
+    if isinstance(error, RankGuardError):
+        return reasons.NEVER_WAITED
     return reasons.INTERRUPTED if is_interruption(error) else reasons.INTERNAL_ERROR
 
 
