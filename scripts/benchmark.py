@@ -21,6 +21,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from rankguard import _call, _switch
@@ -104,6 +105,11 @@ def show(*cells):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
+def checked():
+    stats = rankguard.stats()
+    return stats.verified + stats.paired
+
+
 def interleaved(variants, calls, rounds):
     """The first variant's median seconds for a call, and the others' median ratios to it."""
     times = {name: [] for name in variants}
@@ -114,12 +120,12 @@ def interleaved(variants, calls, rounds):
                 rankguard.enable(**GUARDS[name])
             variants[name]()
             dist.barrier()
-            verified, started = rankguard.stats().verified, time.perf_counter()
+            before, started = checked(), time.perf_counter()
             for _ in range(calls):
                 variants[name]()
             rankguard.flush()
             times[name].append((time.perf_counter() - started) / calls)
-            assert rankguard.stats().verified - verified >= calls * (name in GUARDS)
+            assert checked() - before >= calls * (name in GUARDS)
             rankguard.disable()
     plain, *others = times.values()
     ratios = (
@@ -172,23 +178,30 @@ def audit_seconds():
 
 @part
 def cpu(rounds):
-    """The CPU time that the guard adds to a flat gather of 64 bytes, on the dearer rank."""
+    """The CPU time that the guard adds to a call of 64 bytes, on the dearer rank."""
     calls = 1024
 
     def program(rank):
-        mine, flat = torch.rand(16) + rank, torch.empty(32)
-        times = {name: [] for name in ("plain", "control", *GUARDS)}
+        mine, flat, zeros = torch.rand(16) + rank, torch.empty(32), torch.zeros(16)
+        measure("gather", lambda: dist.all_gather_into_tensor(flat, mine))
+        measure("all_reduce", lambda: dist.all_reduce(zeros))
+        measure("broadcast", lambda: dist.broadcast(zeros, 0))
+        measure("barrier", dist.barrier)
+
+    def measure(op, call):
+        guards = GUARDS if op == "gather" else ["log"]  # Nobody waits for a pairing.
+        times = {name: [] for name in ("plain", "control", *guards)}
         for _, name in itertools.product(range(rounds), times):
             audit = audit_seconds if name in GUARDS else float
             if name in GUARDS:
                 rankguard.enable(**GUARDS[name])
-            dist.all_gather_into_tensor(flat, mine)
-            verified, started = rankguard.stats().verified, (time.thread_time(), audit())
+            call()
+            before, started = checked(), (time.thread_time(), audit())
             for _ in range(calls):
-                dist.all_gather_into_tensor(flat, mine)
+                call()
             rankguard.flush()
             times[name].append((time.thread_time() - started[0], audit() - started[1]))
-            assert name not in GUARDS or rankguard.stats().verified - verified >= calls
+            assert name not in GUARDS or checked() - before >= calls
             rankguard.disable()
         plain = [own for own, _ in times.pop("plain")]
         for name, samples in times.items():
@@ -200,9 +213,10 @@ def cpu(rounds):
             results = [None] * 2
             dist.all_gather_object(results, (ratio, *medians))
             ratio, own, audit, unguarded = max(results)
-            show(name, f"{unguarded:.0f} us", f"{own:+.0f} us", f"{audit:+.0f} us", f"{ratio:.2f}")
+            cells = f"{unguarded:.0f} us", f"{own:+.0f} us", f"{audit:+.0f} us"
+            show(op, name, *cells, f"{ratio:.2f}")
 
-    show("Setting", "Plain call", "Calling thread", "Audit thread", "Added, in plain calls")
+    show("Call", "Setting", "Plain call", "Calling thread", "Audit thread", "Added, in plain calls")
     on_ranks(2, program)
 
 
@@ -254,14 +268,21 @@ def scale(rounds):
 def training(rounds):
     from torch.distributed.fsdp import fully_shard
 
-    def program(rank):
+    def sharded(model):
         mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def program(rank):
+        measure("FSDP2", sharded)
+        measure("DDP", lambda model: DistributedDataParallel(model, bucket_cap_mb=1))
+
+    def measure(name, distribute):
         layers = [
             torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in "abcd"
         ]
-        model = torch.nn.Sequential(*layers)
-        for module in (*layers, model):
-            fully_shard(module, mesh=mesh)
+        model = distribute(torch.nn.Sequential(*layers))
         optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 128, 256)
 
         def step():
@@ -270,9 +291,9 @@ def training(rounds):
             optimizer.step()
 
         seconds, ratios = interleaved(dict.fromkeys(("plain", "control", *GUARDS), step), 2, rounds)
-        show(f"{seconds * 1e3:.0f} ms", *ratios)
+        show(name, f"{seconds * 1e3:.0f} ms", *ratios)
 
-    show("FSDP2 step", "Control", *GUARDS)
+    show("Training", "Step", "Control", *GUARDS)
     on_ranks(2, program)
 
 

@@ -252,7 +252,7 @@ def test_a_cycle_that_another_thread_breaks_does_not_end_the_job(kind):
 
     ranks = run_job(program, env=EXIT)
     assert_clean(ranks)
-    assert "Only another thread" in log_of(ranks)
+    assert "may yet break it" in log_of(ranks)
 
 
 def test_a_cycle_that_a_timeout_breaks_does_not_end_the_job():
@@ -566,5 +566,5 @@ def test_an_ignored_hang_is_neither_told_nor_acted_on(tmp_path):
         rankguard.flush()
         both_receive(rank)
 
-    assert "rankguard:" not in log_of(run_job(program, env=env, until="enough"))
+    assert set(log_of(run_job(program, env=env, until="enough")).split()) == {"enough"}
     assert kinds_in(tmp_path) == (0, set())

@@ -1,6 +1,7 @@
 """Collectives without slots: the mistakes that pairing finds, and correct programs like them."""
 
 import contextlib
+import re
 import time
 
 import pytest
@@ -151,7 +152,8 @@ HANGING = {
 
 @pytest.mark.parametrize("program", HANGING.values(), ids=HANGING)
 def test_a_mistake_that_hangs_is_found(program):
-    assert "hang in" not in log_of(run_job(program, until="call_mismatch", timeout=10))
+    log = log_of(run_job(program, until="call_mismatch", timeout=10))
+    assert re.findall("^rankguard: (\\w+)", log, re.MULTILINE) == ["call_mismatch"]
 
 
 def test_only_the_first_mismatch_is_reported_since_the_rest_follow_from_it():

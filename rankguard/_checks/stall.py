@@ -190,7 +190,7 @@ def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
     steps = [f"rank {rank}" for rank in cycle[1:_LONGEST_CYCLE]]
     steps += [f"{len(cycle) - _LONGEST_CYCLE:,} more in turn"] * (len(cycle) > _LONGEST_CYCLE)
     path = ", which waits for ".join([*steps, f"rank {cycle[0]}"])
-    ending = "" if is_proved else ". Only another thread, or a timeout, can break it"
+    ending = "" if is_proved else ". Another thread, stream or timeout may yet break it"
     return f"a cycle: rank {cycle[0]} waits for {path}{ending}"
 
 

@@ -238,5 +238,7 @@ def _without_calls_behind_a_deadlock(positions: Positions) -> Positions:
         for key, number in [call for call in queue if call in stuck][1:]:
             counts[key] = min(counts.get(key, number), number - 1)
         calls = [c for c in position.calls if c.number <= counts.get(c.call.channel(rank), 0)]
-        held_back[rank] = replace(position, calls=calls, counts=counts)
+        if counts != position.counts:  # No thread can make a call that has its number already.
+            threads = position.threads._replace(may_go_on=False)
+            held_back[rank] = replace(position, calls=calls, counts=counts, threads=threads)
     return held_back

@@ -95,8 +95,8 @@ def _work_of(result: Any) -> Any:
 
 
 def _name_of(reduce_op: Any) -> str:
-    if hasattr(reduce_op, "op"):
-        return _REDUCE_OPS.get(reduce_op.op(), "")
+    if reduce_op._has_method("op"):  # Its `__getattr__` is several times dearer.
+        return _REDUCE_OPS.get(reduce_op._get_method("op")(), "")
     # An older torch does not show it, but the `torch.distributed` function's argument may.
     given = caller_argument("op")
     name = getattr(getattr(given, "op", given), "name", "")

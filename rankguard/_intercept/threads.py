@@ -36,11 +36,12 @@ _BYSTANDERS = (
 _LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", re.IGNORECASE)
 
 _listed: dict[int, threading.Thread] = cast(Any, threading)._active
+_NOT_STARTED_BY_PYTHON = type(None), threading._DummyThread
 
 
-def is_foreign_thread(ident: int) -> bool:
-    """Whether C++ started the thread, as for a callback or a GPU's backward. It has no context."""
-    return type(_listed.get(ident)).__name__ in ("NoneType", "_DummyThread")
+def is_foreign_thread() -> bool:
+    """Whether C++ started this thread, as for a callback or a GPU's backward. It has no context."""
+    return isinstance(_listed.get(threading.get_ident()), _NOT_STARTED_BY_PYTHON)
 
 
 def means_lost_contact(error: BaseException | None) -> bool:

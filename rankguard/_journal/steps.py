@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from rankguard._intercept.runtime import no_function_modes
 from rankguard._intercept.threads import is_foreign_thread
 from rankguard._journal.meta import meta_of, shortened
 from rankguard._journal.plan import Plan
-from rankguard._reporting.last_calls import checksum_of
+from rankguard._reporting.last_calls import fitted
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
 
@@ -47,12 +46,11 @@ class Step:
 
 
 def make_step(call: Description, rank: int = 0, tally: Tally | None = None) -> Step:
-    text = call.encode()
     shared = call._replace(key="", lines=(), via=None, blocking=False, splits=None)
     if call.pattern and call.sizes_are_tagged:
         shared = shared._replace(nbytes=None, dtype="", shape="")
     fingerprint = xxh3_64_digest(shared.encode())
-    return Step(call, text, checksum_of(text), fingerprint, call.channel(rank), tally)
+    return Step(call, *fitted(call), fingerprint, call.channel(rank), tally)
 
 
 class Steps:
@@ -64,13 +62,13 @@ class Steps:
 
     def without_slots(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[Step, ...]:
         label: str | None = current_label.get()
-        if not label and is_foreign_thread(get_ident()):
+        if not label and is_foreign_thread():
             label = None
         with no_function_modes():
             layouts = [(t.dtype, t.shape, t.is_sparse) for t in tensors]
-        key = (call.site, call.op.name, call.route, call.reduce_op, call.blocking, call.tag)
-        whole = (key, label, current_module.get(), unguarded.get(), *layouts)
-        return self._cache.get(whole) or self._keep(whole, self._describe(call, layouts, label))
+        how = call.route, call.reduce_op, call.blocking, call.tag % _TAGS_TOLD_APART
+        key = call.site, call.op.name, how, label, current_module.get(), unguarded.get(), *layouts
+        return self._cache.get(key) or self._keep(key, self._describe(call, layouts, label))
 
     def with_slots(self, call: Call, plan: Plan | None) -> tuple[Step, ...]:
         key = (

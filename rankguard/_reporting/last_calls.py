@@ -23,6 +23,7 @@ from xxhash import xxh3_64_intdigest
 from rankguard._description import (
     KILLED,
     UNASKED,
+    Description,
     Launched,
     Position,
     decode_description,
@@ -32,15 +33,22 @@ from rankguard._signals import is_interruption
 
 MOST_CALLS = 64
 
-# A serial number from 1, the call's number, its thread and stream, a checksum, and its description.
-_SLOT = struct.Struct("=QQQqQ1496s")
-_FILE_BYTES = MOST_CALLS * _SLOT.size
+# A serial number from 1, the call's number, its thread and stream, a checksum, and the length of
+# the description that follows.
+_HEAD = struct.Struct("=QQQqQH")
+_SLOT_BYTES = 2048
+_FILE_BYTES = MOST_CALLS * _SLOT_BYTES
 _NAME = "rankguard-{job}-{rank}.calls1"  # The last digit is the version of the format.
 _KEPT_SECONDS = 24 * 3600
 
 
-def checksum_of(text: bytes) -> int:
-    return xxh3_64_intdigest(text)
+def fitted(call: Description) -> tuple[bytes, int]:
+    """The text and checksum that `write` takes. A description that is too long loses its words."""
+    text = call.encode()
+    if len(text) > _SLOT_BYTES - _HEAD.size:
+        brief = call._replace(group=call.group[-50:], lines=(call.lines[0][-100:],), via=None)
+        text = brief._replace(label=None, module="", dtype="", shape="", splits=None).encode()
+    return text, xxh3_64_intdigest(text)
 
 
 class LastCalls:
@@ -70,14 +78,14 @@ class LastCalls:
     def write(self, text: bytes, checksum: int, number: int, stream: int = 0) -> int:
         """Returns the call's place, for `erase`."""
         serial = self._next_serial()
-        at = serial % MOST_CALLS * _SLOT.size
-        checksum ^= serial << 16 ^ number
-        _SLOT.pack_into(self._memory, at, serial, number, get_ident(), stream, checksum, text)
+        at, checksum = serial % MOST_CALLS * _SLOT_BYTES, checksum ^ serial << 16 ^ number
+        data = _HEAD.pack(serial, number, get_ident(), stream, checksum, len(text)) + text
+        self._memory[at : at + len(data)] = data
         return at
 
     def erase(self, *places: int) -> None:
         for at in places:
-            _SLOT.pack_into(self._memory, at, 0, 0, 0, 0, 0, b"")
+            self._memory[at : at + _HEAD.size] = bytes(_HEAD.size)
 
     def read(self) -> list[Launched]:
         return _parse(self._memory[:])[0]
@@ -143,10 +151,11 @@ def _parse(data: bytes) -> tuple[list[Launched], bool]:
     """The calls, oldest first, and whether they are all that the process made."""
     calls = {}
     is_whole = True
-    for serial, number, thread, stream, checksum, padded in _SLOT.iter_unpack(data):
-        text = padded.rstrip(b"\0")
-        # A slot is torn if its writer is at work or was killed there, or if the text is too long.
-        if serial and checksum == checksum_of(text) ^ serial << 16 ^ number:
+    for at in range(0, _FILE_BYTES, _SLOT_BYTES):
+        serial, number, thread, stream, checksum, length = _HEAD.unpack_from(data, at)
+        text = data[at + _HEAD.size : at + _HEAD.size + length]
+        # A slot is torn if its writer is at work, or was killed there.
+        if serial and checksum == xxh3_64_intdigest(text) ^ serial << 16 ^ number:
             calls[serial] = Launched(number, decode_description(text), thread, stream)
         is_whole &= not serial or (serial in calls and serial < MOST_CALLS)
     return [calls[serial] for serial in sorted(calls)], is_whole
