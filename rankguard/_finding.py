@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankguard._text import printable, short_site
+from rankguard._text import indented, printable, short_site
 
 Severity = Literal["error", "warning"]
 
@@ -82,8 +82,7 @@ class Finding:
             f"rankguard: {self.kind}{marks} in {self.op} at {short_site(self.site)}"
             f" ({', '.join(place)})",
             *([f"  via {short_site(self.via)}"] if self.via else []),
-            *[f"  {line}" for line in self.detail.split("\n")],
-            f"  {self.remedy}",
+            *indented(self.detail, self.remedy),
         ]
         return "\n".join(map(printable, lines))
 

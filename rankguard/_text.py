@@ -18,6 +18,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def indented(*texts: str) -> list[str]:
+    return [f"  {line}" for text in texts for line in text.split("\n")]
+
+
 def short_site(site: str) -> str:
     with contextlib.suppress(OSError):  # The working directory may be gone.
         return site.removeprefix(os.getcwd() + os.sep)

@@ -82,3 +82,12 @@ def test_the_demo_is_guarded_only_when_it_is_asked_to_be(env, accuracy):
     result = run_command(*torchrun(3), "scripts/demo_job.py", env=env, cwd=ROOT)
     assert f"30,000 examples: {accuracy}" in result.stdout
     assert ("order_mismatch" in result.stderr) == bool(env)
+
+
+def test_the_readme_shows_what_the_demos_hang_logs():
+    shown = (ROOT / "README.md").read_text().split("(docs/hangs.md):\n\n```text\n")[1]
+    env = {"RANKGUARD": "1", "RANKGUARD_STALL": "2", "RANKGUARD_ON_HANG": "exit"}
+    result = run_command(*torchrun(3), "scripts/demo_hang.py", env=env, cwd=ROOT)
+    heading, rows = shown.split("```")[0].split(" on vm)")
+    assert (heading in result.stderr, rows in result.stderr) == (True, True), result.stderr
+    assert ("rankguard: stall" in result.stderr, result.returncode) == (True, 1)

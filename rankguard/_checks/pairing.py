@@ -138,7 +138,7 @@ def mismatch_problem(
     if mismatch.ends_pairing:
         lines += [parting] * bool(parting)
         if len({call.by_ddp for call in calls}) > 1:
-            remedy += f" {JOIN_ADVICE}"
+            remedy += f"\n{JOIN_ADVICE}"
     return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)
 
 

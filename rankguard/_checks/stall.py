@@ -131,7 +131,7 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     if states & {RUNNING, LEFT} and any(call.by_ddp for _, call in concerned.values()):
         advice.append(JOIN_ADVICE)
     detail = "\n".join(["ranks wait for a call that others have not made:", *lines])
-    problem = Problem("hang", "error", detail, " ".join(advice))
+    problem = Problem("hang", "error", detail, "\n".join(advice))
     speaker = _speaker(waits, concerned, doomed, positions)
     has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
     return Explanation(problem, concerned, speaker, None, doomed, has_ended)
@@ -183,7 +183,8 @@ def _culprit_rows(culprits: Sequence[int], positions: Positions) -> dict[Row, li
 
 
 def _numbered(number: int, call: Description) -> str:
-    return f"{call_text(call)} (group {call.group}{'' if call.is_message else f', call {number}'})"
+    place = f"group {call.group}" if call.is_message else f"group {call.group}, call {number}"
+    return f"{call_text(call._replace(nbytes=None, dtype=''))} ({place})"
 
 
 def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:

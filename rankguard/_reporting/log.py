@@ -11,7 +11,7 @@ from typing import Any
 
 from rankguard._finding import Finding
 from rankguard._signals import is_interruption
-from rankguard._text import printable
+from rankguard._text import indented, printable
 
 _logger = logging.getLogger("rankguard")
 _json = False
@@ -27,8 +27,8 @@ def finding(found: Finding) -> None:
 
 
 def stall(headline: str, found: Finding) -> None:
-    lines = [f"rankguard: {headline}", *found.detail.split("\n"), found.remedy]
-    _emit("warning", found.kind, "\n  ".join(map(printable, lines)), dataclasses.asdict(found))
+    lines = [f"rankguard: {headline}", *indented(found.detail, found.remedy)]
+    _emit("warning", found.kind, "\n".join(map(printable, lines)), dataclasses.asdict(found))
 
 
 def warning(event: str, message: str, **fields: Any) -> None:

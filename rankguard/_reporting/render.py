@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding, MergedReport
 from rankguard._reporting.summary import chaos_summary, pairing_summary, with_reasons
-from rankguard._text import first_few, plural, printable, ranges, short_site
+from rankguard._text import first_few, indented, plural, printable, ranges, short_site
 
 RED, YELLOW, GREEN = "31", "33", "32"
 _PICTURE_SLOTS = 16
@@ -107,10 +107,10 @@ def finding_lines(finding: MergedFinding) -> Iterator[Line]:
         f"{n} {first[k]}" for n, k in (("group", "group"), ("call", "sequence")) if first.get(k)
     ]
     yield f"  first at {_clock(first['time'])} ({', '.join(place)}):"
-    yield from (f"  {line}" for line in first["detail"].split("\n"))
+    yield from indented(first["detail"])
     if first["kind"] == "order_mismatch":
         yield from _picture(first.get("recovered_ranks") or [], first.get("recovered_global_ranks"))
-    yield f"  {first['remedy']}"
+    yield from indented(first["remedy"])
 
 
 def _picture(ranks: list[Any], global_ranks: list[Any] | None) -> Iterator[str]:
