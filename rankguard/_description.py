@@ -114,7 +114,7 @@ class Position:
     calls: Sequence[Launched] = ()  # Its latest, oldest first.
     counts: dict[str, int] = field(default_factory=dict)  # Of its launches, by channel.
     is_whole: bool = False  # Whether `counts` has every channel that it has used.
-    paired: Mapping[str, int] = field(default_factory=dict)  # The calls that all have made, by key.
+    paired: Mapping[str, int] = field(default_factory=dict)  # The last call judged, by key.
     threads: Threads = field(default_factory=Threads)
     members: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Of some groups, by key.
     on_device: Sequence[str] = ()  # The keys of the groups whose calls run behind the host.

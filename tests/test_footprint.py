@@ -62,7 +62,7 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
 
 
 @needs_proc
-def test_a_job_costs_one_thread_and_four_descriptors_until_it_is_disabled(store_server):
+def test_a_job_costs_one_thread_and_five_descriptors_until_it_is_disabled(store_server):
     def program(rank, start):
         start(store=dist.TCPStore("127.0.0.1", store_server.port))
         routes.flat(payload(rank))
@@ -73,7 +73,7 @@ def test_a_job_costs_one_thread_and_four_descriptors_until_it_is_disabled(store_
 
     for rank in run_job(program, init=False):
         [descriptors, threads], listed = rank.value
-        assert (descriptors <= 4, threads, listed) == (True, 1, 1)
+        assert (descriptors <= 5, threads, listed) == (True, 1, 1)
 
 
 @pytest.mark.parametrize("env", [{}, RAISE | {"RANKGUARD_BATCH": "100000"}])

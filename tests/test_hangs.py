@@ -430,13 +430,26 @@ def test_mismatched_calls_end_the_job_if_asked_to():
     assert ("call_mismatch" in log_of(ranks), "hang in" in log_of(ranks)) == (True, False)
 
 
-def test_a_mismatch_that_completes_does_not_end_the_job():
+@pytest.mark.parametrize("env", PATHS)
+def test_a_mismatch_that_completes_neither_ends_the_job_nor_hides_a_later_stall(env):
     def program(rank):
+        other = dist.new_group()
         dist.broadcast(torch.ones(2, dtype=torch.float32 if rank else torch.float16), 0)
         time.sleep(5 * rank)
+        dist.barrier(other)
+
+    ranks = run_job(program, env=EXIT | env)
+    assert [rank.kinds for rank in ranks] == [["dtype_mismatch"]] * 2
+    assert_row(log_of(ranks), "rank 1", "busy", line_of(program, "sleep"))
+
+
+def test_a_short_timeout_on_another_group_does_not_hurry_the_notice():
+    def program(rank):
+        dist.barrier(dist.new_group(timeout=timedelta(seconds=3)))
+        time.sleep(4 * rank)
         dist.barrier()
 
-    assert [rank.kinds for rank in run_job(program, env=EXIT)] == [["dtype_mismatch"]] * 2
+    assert STALL not in log_of(run_job(program))
 
 
 @pytest.mark.parametrize("env", [{"RANKGUARD_STALL": "0"}, {"RANKGUARD_ACTION": "raise"}])
@@ -530,7 +543,7 @@ def a_probe_that_fails_on_each_rank_alone(rank):
     time.sleep(rank)
     with pytest.raises(RuntimeError):
         dist.all_reduce(torch.zeros(1, dtype=torch.float8_e4m3fn))
-    dist.barrier()
+    time.sleep(1 - rank)
 
 
 def a_group_that_one_rank_destroys_early(rank):

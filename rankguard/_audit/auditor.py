@@ -94,7 +94,7 @@ class Auditor:
             PairingCollector(state, self._peers) if pairing.collector == self._peers.rank else None,
             {rank: member for member, rank in enumerate(ranks)},
         )
-        self.watch.add(pairing, now)
+        self.watch.clock.add(pairing, now)
         held, self._held = self._held, deque(maxlen=_MOST_HELD_SECTIONS)
         for sender, section in held:
             self._receive(sender, [section], now)
@@ -108,7 +108,7 @@ class Auditor:
             self._leave_groups([part], now, reasons.TAGS_LOST)
             part.member.abandon(reason)
             part.pairing.end_after(0, Failure(reason))
-            self.watch.remove(part.pairing)
+            del self.watch.clock.members[part.pairing]
             del self._parts[state.key]
             self._dropped.append(state.key)
 
@@ -154,7 +154,7 @@ class Auditor:
         self._note_if_all_started()
         self._leave_groups(self._parts.values(), now, None)
         if job_goes_on:
-            self.watch.forget_stall()
+            self.watch.close_stall()
         else:
             self.watch.end(has_store=True, now=now)
         self._peers.flush()
@@ -179,7 +179,7 @@ class Auditor:
             self._tick(now)
         if self._looks_for_the_dead:  # After the mail, which may hold their last words.
             self._looks_for_the_dead = False
-            for rank in self.watch.look_for_the_dead(now):
+            for rank in self.watch.find_the_dead(now):
                 self._on_process_event(messages.LEAVING, rank, (False, None), now)
         self._exchange_with_self(now)
         due = self.watch.advance(now)
@@ -203,9 +203,8 @@ class Auditor:
         while True:
             if self._busy:
                 self._busy = {member: None for member in self._busy if member.advance(now)}
-            for pairer in self._pairers:
-                pairer.advance(now)
-            self._pairers = {pairer: None for pairer in self._pairers if pairer.is_busy}
+            if self._pairers:
+                self._pairers = {pairer: None for pairer in self._pairers if pairer.advance(now)}
             if not (sections := self._peers.take_own()):
                 return
             self._peers.flush()  # Our own verdicts may run the program's logging handlers.
@@ -301,7 +300,7 @@ class Auditor:
             if part.pairer is not None:
                 part.pairer.tick(now)
         self.watch.tick(now)
-        self._looks_for_the_dead |= self.watch.is_waiting(now)
+        self._looks_for_the_dead |= self.watch.clock.is_held_up(now)
         self._note_if_all_started()
 
     def _post_round(self, now: float) -> None:

@@ -41,6 +41,7 @@ class PairingCollector:
         self._partings = Partings()
 
         self._disputed: int | None = None  # A call on which the job will stop.
+        self._explained_early = 0  # One that did not wait for all members.
         self._notes: dict[int, Row] = {}  # For all members, about the calls that are not sound.
         self._explained = 0  # Findings in this round.
         self._end: tuple[int, Failure] | None = None  # The last call that can be paired, and why.
@@ -56,10 +57,6 @@ class PairingCollector:
     @property
     def parting(self) -> str:
         return self._partings.describe(before=self._paired + 1)
-
-    @property
-    def is_busy(self) -> bool:
-        return self._polled_for is not None or not self._at_paired
 
     def on_calls(self, sender: int, rows: list[Row]) -> None:
         for first, key, fingerprints, table, is_reply, wanted, request, end in rows:
@@ -77,15 +74,15 @@ class PairingCollector:
             if wanted:
                 self._wanted[sender], self._requests[sender] = wanted, request
             if end is not None:
-                self._on_end(sender, Failure(end, self._state.explanation))
-            if self._end is not None and self._reached[sender] > self._end[0]:
+                self._on_end(sender, Failure(*end))
+            if self._end is not None and max(first, self._reached[sender]) > self._end[0]:
                 self._tell(sender)
 
     def on_departure(self, rank: int) -> None:
         self._note_absence(rank)
 
-    def advance(self, now: float) -> None:
-        """Judge what has come in, and answer those who are waiting."""
+    def advance(self, now: float) -> bool:
+        """Judge what has come in, and answer those who wait. Returns whether more is to do soon."""
         if self._wanted or now >= self._next_pairing:
             self._next_pairing = now + len(self._ranks) * _SECONDS_PER_MEMBER
             self._pair()
@@ -95,6 +92,7 @@ class PairingCollector:
             self._start_poll(now)
             if not self._unheard:
                 self._finish_poll()
+        return self._polled_for is not None or not self._at_paired
 
     def tick(self, now: float) -> None:
         if now < self._next_round:
@@ -137,6 +135,8 @@ class PairingCollector:
                     self._note_difference(first + index, sender, calls[fingerprint])
 
     def _note_difference(self, number: int, sender: int, call: Description) -> None:
+        if number == self._explained_early:
+            return
         others = self._others.setdefault(number, defaultdict(list))
         others[call].append(sender)
         mismatch = _compare(frozenset([self._calls[number - self._paired - 1], call]))
@@ -198,6 +198,7 @@ class PairingCollector:
         speaker = min(min(ranks) for ranks in calls.values())
         self._notes[number] = tuple(mismatch), dataclasses.astuple(problem), speaker
         if mismatch.ends_pairing:
+            self._explained_early = number
             self._end_after(number, Failure(reasons.AFTER_MISMATCH))
             self._tell_each(())
 

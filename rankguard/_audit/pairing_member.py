@@ -33,8 +33,9 @@ class PairingMember:
         self._failure = Failure(reasons.TAGS_LOST)
         self._has_ended = False  # The collector knows that no more calls will come.
         self._requests = self._served = 0
-        self._reported = 0  # The last call that has had a finding which blocks it.
-        self.blocked: Launched | None = None  # A mismatched call that the program may wait in.
+        self.reported = 0  # The last call that has had a finding which blocks it.
+        # A call that the program may be stuck in, and whether it is sure not to complete.
+        self.mismatched: tuple[Launched, bool] | None = None
         self.round_bytes = 0  # What it has posted unasked since the last round.
 
     @property
@@ -56,13 +57,14 @@ class PairingMember:
             self._served = self._requests if wanted else self._served
             return
         self._has_ended |= end is not None
+        why = end and (end, self.state.explanation)
         for at in range(0, len(steps) or 1, _CALLS_IN_A_ROW):
             part = steps[at : at + _CALLS_IN_A_ROW]
             fingerprints = encode(b"".join([step.fingerprint for step in part]))
             table = encode({step.fingerprint: step.text for step in set(part)})
             row: Row = self._posted + 1, self.trace.key, fingerprints, table
             is_final = at + _CALLS_IN_A_ROW >= len(steps)
-            row += (is_reply, wanted, self._requests, end) if is_final else (False, 0, 0, None)
+            row += (is_reply, wanted, self._requests, why) if is_final else (False, 0, 0, None)
             self._peers.post(self.collector, messages.CALLS, self.state.key, row)
             self._posted += len(part)
             self.round_bytes += 0 if is_reply or wanted else len(fingerprints) + len(table)
@@ -108,12 +110,12 @@ class PairingMember:
     ) -> None:
         """Report it, unless that has been done: the collector and an inquiry may both find it."""
         if mismatch.blocks:
-            if number == self._reported:
+            if number == self.reported or self.trace.refusal == reasons.AFTER_MISMATCH:
                 return
-            self._reported = number
+            self.reported = number
         stands = self._outcomes.report(problem, call, self.state, number, logs)
         if stands and mismatch.blocks:
-            self.blocked = Launched(number, call)
+            self.mismatched = Launched(number, call), mismatch.cannot_complete
         if mismatch.ends_pairing:
             self.trace.refuse(reasons.AFTER_MISMATCH)
 

@@ -34,7 +34,10 @@ def own_position(
             continue
         # The counts are read after the calls, so that they are never the older.
         position.counts |= {trace.key: trace.begun, **trace.messages}
-        paired[trace.key], listed[trace.key] = trace.paired, group.global_ranks
+        paired[trace.key], listed[trace.key] = (
+            max(trace.paired, member.reported),
+            group.global_ranks,
+        )
         on_device += [trace.key] * member.state.on_device
         first = member.first_open  # A host may have run far ahead of the call that it waits for.
         if first and not any(c.number <= first[0] and c.call.key == trace.key for c in calls):

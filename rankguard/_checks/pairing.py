@@ -23,6 +23,10 @@ class Mismatch(NamedTuple):
     blocks: bool = False  # The call may never complete.
 
     @property
+    def cannot_complete(self) -> bool:
+        return self in (_PATTERN, _ROOT)
+
+    @property
     def ends_pairing(self) -> bool:
         """Whether later calls are likely to differ only because of this one."""
         return self.blocks and self.kind == "call_mismatch"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rankguard._checks.pairing import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
 from rankguard._checks.waits import Positions, Wait, WaitGraph
-from rankguard._description import KILLED, LEFT, RUNNING, SILENT, CallsByRank, Description
+from rankguard._description import KILLED, LEFT, RUNNING, SILENT, CallsByRank, Description, Position
 from rankguard._finding import Problem
 from rankguard._reporting.call_table import (
     JOIN_ADVICE,
@@ -66,7 +66,7 @@ def _calls_by_number(positions: Positions) -> Calls:
     calls: dict[str, dict[int, dict[Description, list[int]]]] = {}
     for rank, position in positions.items():
         for number, call, _, _ in position.calls:
-            if not call.is_message:
+            if not call.is_message and call.key in position.counts:
                 calls.setdefault(call.key, {}).setdefault(number, {}).setdefault(call, []).append(
                     rank
                 )
@@ -74,23 +74,42 @@ def _calls_by_number(positions: Positions) -> Calls:
 
 
 def _explain_mismatch(positions: Positions, calls: Calls) -> Explanation | None:
-    for key, by_number in calls.items():
-        for number, made in sorted(by_number.items()):
-            mismatch = compare_calls(made, has_stopped=True)
-            if mismatch and mismatch.blocks and _has_stopped_at(number, key, made, positions):
-                parting = _parting(positions, calls, key, number)
-                problem = mismatch_problem(mismatch, made, parting=parting)
-                concerned = {r: (number, call) for call, ranks in made.items() for r in ranks}
-                return Explanation(problem, concerned, mismatch=mismatch)
-    return None
+    found = [
+        (mismatch, key, number)
+        for key, by_number in calls.items()
+        for number, made in sorted(by_number.items())
+        if (mismatch := _unreported_mismatch(key, number, made, positions))
+    ]
+    if not found:
+        return None
+    mismatch, key, number = next((each for each in found if each[0].ends_pairing), found[-1])
+    made = calls[key][number]
+    problem = mismatch_problem(mismatch, made, parting=_parting(positions, calls, key, number))
+    concerned = {rank: (number, call) for call, ranks in made.items() for rank in ranks}
+    return Explanation(problem, concerned, mismatch=mismatch)
 
 
-def _has_stopped_at(number: int, key: str, made: CallsByRank, positions: Positions) -> bool:
-    """Whether some rank never got past the call. If all did, the audit has dealt with it."""
-    return any(
-        not call.blocking or key in positions[r].on_device or positions[r].counts.get(key) == number
-        for call, ranks in made.items()
-        for r in ranks
+def _unreported_mismatch(
+    key: str, number: int, made: CallsByRank, positions: Positions
+) -> Mismatch | None:
+    """One that may have stopped the job, and that neither pairing nor the tags have dealt with."""
+    mismatch = compare_calls(made, has_stopped=True)
+    if mismatch is None or not mismatch.blocks:
+        return None
+    makers = [positions[rank] for ranks in made.values() for rank in ranks]
+    if mismatch == compare_calls(made):
+        return mismatch if all(p.paired.get(key, 0) < number for p in makers) else None
+    return mismatch if any(_may_be_stuck_at(key, number, p) for p in makers) else None
+
+
+def _may_be_stuck_at(key: str, number: int, position: Position) -> bool:
+    if key in position.on_device:
+        return True
+    if not (position.threads.waiting or position.has_failed or position.state == KILLED):
+        return False
+    places = [(launched.call.key, launched.number) for launched in position.calls]
+    return not any(
+        later.call.blocking for later in position.calls[places.index((key, number)) + 1 :]
     )
 
 

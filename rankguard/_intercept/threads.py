@@ -93,6 +93,8 @@ def _inside(stack: Sequence[FrameType], where: str) -> str:
     path = os.path.basename(where.rpartition(":")[0])
     own = (at for at, f in enumerate(stack) if os.path.basename(f.f_code.co_filename) == path)
     called = stack[: next(own, 0)]
-    if not called or is_within(module_of(called[-1]), ("rankguard", "wrapt")):
+    if not called or is_within(
+        module_of(called[-1]), ("rankguard", "wrapt", "torch.distributed.c10d_logger")
+    ):
         return ""
     return f"{module_of(called[-1])}.{called[-1].f_code.co_name}"

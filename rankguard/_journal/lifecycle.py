@@ -171,9 +171,7 @@ class Lifecycle:
         with log_internal_errors:
             self._abandon_calls(job.states())
         with log_internal_errors:
-            # DDP waits in C++, so its failure shows only as the exception that ends the job.
-            error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-            if job.audit is not None and not job_goes_on and means_lost_contact(error):
+            if job.audit is not None and not job_goes_on and _has_failed_unseen(job):
                 job.audit.explain_failure()
         with log_internal_errors:
             if job.audit is not None:
@@ -191,6 +189,14 @@ class Lifecycle:
         with no_torch_modes():
             self._calls.in_flight.sweep()
         return True
+
+
+def _has_failed_unseen(job: Job) -> bool:
+    """DDP waits in C++, so its failure shows only as the exception that ends the job."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return means_lost_contact(error) and any(
+        not c.call.blocking for c in job.last_calls.read()[-1:]
+    )
 
 
 def _warn(problem: Problem | None, op: str, site: Site, group: Group) -> None:

@@ -100,9 +100,10 @@ class LastCalls:
         if path is not None:
             with _unless_the_disk_fails():
                 os.remove(path)
+            self.disown()
 
     def disown(self) -> None:
-        """In a forked child, which must neither write to its parent's file nor keep its lock."""
+        """Let go of the file and its lock, as a forked child must."""
         self.path, self._memory = None, mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
 
     def remove_old_files(self) -> None:
