@@ -12,6 +12,7 @@ from rankguard._call import ALL_PATTERNS, RECEIVE, SEND
 from rankguard._site import UNKNOWN_SITE, Site
 
 ANY_SOURCE = -1
+UNKNOWN_THREAD = 0
 
 
 class Description(NamedTuple):
@@ -75,6 +76,13 @@ def message_channel(key: str, sender: int, receiver: int, tag: int) -> str:
     return f"{key} {sender}>{receiver} {tag}"
 
 
+def ends_of(channel: str) -> tuple[int, ...]:
+    """The sender and the receiver, or nothing for a group's own channel."""
+    return tuple(
+        int(end) for ends in channel.split(" ")[-2:-1] for end in ends.split(">") if ">" in ends
+    )
+
+
 @lru_cache(maxsize=4096)
 def decode_description(text: bytes) -> Description:
     def frozen(value: object) -> object:
@@ -86,7 +94,7 @@ def decode_description(text: bytes) -> Description:
 class Launched(NamedTuple):
     number: int  # In its channel, from 1.
     call: Description
-    thread: int = 0
+    thread: int = UNKNOWN_THREAD
     stream: int = 0
 
 
@@ -119,9 +127,9 @@ class Position:
     members: Mapping[str, Sequence[int]] = field(default_factory=dict)  # Of some groups, by key.
     on_device: Sequence[str] = ()  # The keys of the groups whose calls run behind the host.
     partings: Mapping[str, str] = field(default_factory=dict)  # In words, for groups it collects.
-    waited: float | None = None  # For how long, if that is long enough to be a stall.
+    stalled: Sequence[str] = ()  # The keys of the groups that have stood still for long enough.
     has_failed: bool = False  # A call has just failed, for lack of a peer or of time.
-    has_notice: bool = False
+    notice: tuple[str, int] | None = None  # The channel and number of a stall that is open.
     is_doomed: bool = False  # It has been told that its wait is hopeless.
 
 

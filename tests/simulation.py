@@ -118,7 +118,7 @@ class Rank:
         self.log += [f"{problem.kind}: {problem.detail}"] * logs
         return True
 
-    def open_stall(self, problem, launched, state, notice):
+    def open_stall(self, problem, launched, state, threads, notice):
         self.stall = problem
         self.log += [f"{notice}: {problem.detail}"] * bool(notice)
         return True

@@ -37,9 +37,7 @@ class Ruling(NamedTuple):
         return dataclasses.astuple(self.problem), number, call.encode(), mismatch, *self[3:]
 
 
-def ruling_from(row: Row) -> Ruling | None:
-    if not row:
-        return None
+def ruling_from(row: Row) -> Ruling:
     problem, number, text, mismatch, *rest = row
     launched = Launched(number, decode_description(text))
     return Ruling(Problem(*problem), launched, mismatch and Mismatch(*mismatch), *rest)
@@ -86,7 +84,9 @@ class Inquiry:
         explanation = explain(positions)
         for rank in self._answers:
             ruling = ruling_for(rank, explanation)
-            peers.post(rank, messages.RULING, "", ruling.as_row() if ruling else ())
+            # A mismatch is dealt with first, and says nothing about the other ranks' waits.
+            is_whole = explanation is None or explanation.mismatch is None
+            peers.post(rank, messages.RULING, "", (is_whole, ruling and ruling.as_row()))
 
 
 def last_positions(peers: Peers) -> dict[int, Position]:

@@ -33,7 +33,7 @@ STORE_CLOSING = 12  # That position. Its farewell may come too late.
 SETTLED = 13  # The reply: this rank needs the store no longer.
 WHERE = 14  # An inquiry's turn.
 HERE = 15  # That turn, the rank's position, and those of the dead on its host.
-RULING = 16  # A `Ruling`, or nothing.
+RULING = 16  # Whether all waits were looked at, and any `Ruling` for this rank.
 
 
 class Known(enum.IntEnum):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from rankguard._description import Description, Launched, Position, Threads
@@ -32,9 +32,17 @@ class Outcomes(Protocol):
         """Make a finding. Returns whether it stands, and is not one that the user ignores."""
 
     def open_stall(
-        self, problem: Problem, launched: Launched, state: GroupState, notice: str | None
+        self,
+        problem: Problem,
+        launched: Launched,
+        state: GroupState,
+        threads: Collection[int],
+        notice: str | None,
     ) -> bool:
-        """Keep the `hang` that it would be, and log any `notice`. Returns whether it stands."""
+        """Keep the `hang` that it would be until a wait of `threads` returns, and log any `notice`.
+
+        Returns whether it stands.
+        """
 
     def close_stall(self, notice: str | None) -> None: ...
 

@@ -32,6 +32,7 @@ class PairingMember:
         self._last: int | None = None  # No later call will be paired, for `_failure`.
         self._failure = Failure(reasons.TAGS_LOST)
         self._has_ended = False  # The collector knows that no more calls will come.
+        self._has_parted = False
         self._requests = self._served = 0
         self.reported = 0  # The last call that has had a finding which blocks it.
         # A call that the program may be stuck in, and whether it is sure not to complete.
@@ -110,7 +111,7 @@ class PairingMember:
     ) -> None:
         """Report it, unless that has been done: the collector and an inquiry may both find it."""
         if mismatch.blocks:
-            if number == self.reported or self.trace.refusal == reasons.AFTER_MISMATCH:
+            if number == self.reported or self._has_parted:
                 return
             self.reported = number
         stands = self._outcomes.report(problem, call, self.state, number, logs)
@@ -118,6 +119,8 @@ class PairingMember:
             self.mismatched = Launched(number, call), mismatch.cannot_complete
         if mismatch.ends_pairing:
             self.trace.refuse(reasons.AFTER_MISMATCH)
+            if stands:  # Any hang from here on has been explained.
+                self._has_parted, self.trace.last_calls = True, None
 
     def end_after(self, number: int, failure: Failure) -> None:
         """Expect no answer about any call after `number`."""

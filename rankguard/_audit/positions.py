@@ -39,9 +39,9 @@ def own_position(
             group.global_ranks,
         )
         on_device += [trace.key] * member.state.on_device
-        first = member.first_open  # A host may have run far ahead of the call that it waits for.
+        first = member.first_open  # A host or another thread may have run far ahead of it.
         if first and not any(c.number <= first[0] and c.call.key == trace.key for c in calls):
-            earlier.append(Launched(first[0], first[1].call, thread=-1))
+            earlier.append(Launched(first[0], first[1].call))
     return dataclasses.replace(
         position, calls=[*earlier, *calls], paired=paired, members=listed, on_device=on_device
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from rankguard._audit.respond import conclude
@@ -56,12 +56,17 @@ class Process:
         return stands
 
     def open_stall(
-        self, problem: Problem, launched: Launched, state: GroupState, notice: str | None
+        self,
+        problem: Problem,
+        launched: Launched,
+        state: GroupState,
+        threads: Collection[int],
+        notice: str | None,
     ) -> bool:
         if reporter.settings.ignores(problem.kind, launched.call.site):
             return False
         finding = _finding(problem, launched, state)
-        reporter.set_stall(finding, self.waiting_since())
+        reporter.set_stall(finding, threads)
         if notice is not None:
             with log_internal_errors:
                 log.stall(notice, replace(finding, kind="stall", severity="warning"))
@@ -99,7 +104,7 @@ class Process:
         return read_threads(calls)
 
     def waiting_since(self) -> dict[int, float]:
-        return {thread: since for thread, (since, timed) in waits.copy().items() if not timed}
+        return {thread: since for thread, (since, _) in waits.copy().items()}
 
     def dead_neighbours(self) -> list[int]:
         if time.monotonic() >= self._relist_at:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankguard._audit.outcomes import Program
@@ -15,11 +16,13 @@ def activity_of(member: PairingMember) -> Activity:
     return member.trace.begun, member.trace.messages_begun
 
 
-class Moment(NamedTuple):
-    """It changes whenever the program launches a call, or enters or leaves a wait."""
+class Suspicion(NamedTuple):
+    """A reason to think that this rank waits on a group, for as long as nothing changes."""
 
-    activity: list[Activity]
-    waits: dict[int, float]
+    member: PairingMember
+    activity: Activity
+    since: float
+    due: float  # When it becomes a stall.
 
 
 class StallClock:
@@ -27,7 +30,7 @@ class StallClock:
         self._program = program
         # For each group: its activity when it was last seen to change, and when that was.
         self.members: dict[PairingMember, tuple[Activity, float]] = {}
-        self.cleared: Moment | None = None  # At which this rank needs no more explaining.
+        self._cleared: set[Suspicion] = set()
 
     @property
     def has_open_calls(self) -> bool:
@@ -41,8 +44,8 @@ class StallClock:
             if activity != activity_of(member):
                 self.add(member, now)
 
-    def moment(self) -> Moment:
-        return Moment(list(map(activity_of, self.members)), self._program.waiting_since())
+    def activity(self) -> list[Activity]:
+        return list(map(activity_of, self.members))
 
     def still_since(self, member: PairingMember) -> float:
         activity, since = self.members[member]
@@ -54,25 +57,29 @@ class StallClock:
             m.trace.begun > m.trace.paired and self.still_since(m) < now for m in self.members
         )
 
-    def stall_time(self) -> tuple[float, float]:
-        """When this rank will be in a stall if it goes on as it is, and since when it waits."""
+    def suspicions(self) -> set[Suspicion]:
         used = [m for m in self.members if m.trace.last_calls is not None and any(activity_of(m))]
-        limit, devices = self._program.stall_seconds, sum(m.state.on_device for m in used)
-        times = [
-            (self.still_since(member) + limit(member.state), self.still_since(member))
-            for member in used
-            if member.trace.begun > member.trace.paired
+        devices = [self.still_since(member) for member in used if member.state.on_device]
+        waits = self._program.waiting_since().values()
+        found = set()
+        for member in used:
+            still, trace = self.still_since(member), member.trace
+            starts = [still] * (trace.begun > trace.paired) + [max(still, wait) for wait in waits]
             # A device may be stuck though every rank has launched the same collectives.
-            or (member.state.on_device and (devices > 1 or member.trace.messages_begun))
-        ]
-        if used and (waits := self._program.waiting_since()):
-            latest = max(used, key=lambda member: (self.members[member][1], limit(member.state)))
-            times.append((min(waits.values()) + limit(latest.state), min(waits.values())))
-        if not times or self.cleared == self.moment():
-            return math.inf, math.inf
-        return min(times)
+            if member.state.on_device and (devices[1:] or trace.messages_begun):
+                starts.append(max(devices))
+            limit = self._program.stall_seconds(member.state)
+            found |= {Suspicion(member, activity_of(member), at, at + limit) for at in starts}
+        return found
 
-    def waited(self, now: float) -> float | None:
-        """For how long this rank has waited, if that is a stall."""
-        due, since = self.stall_time()
-        return now - since if now >= due else None
+    def next_stall(self) -> float:
+        """When the first suspicion that has not been cleared becomes a stall."""
+        self._cleared &= (current := self.suspicions())
+        return min((suspicion.due for suspicion in current - self._cleared), default=math.inf)
+
+    def stalls(self, now: float) -> set[Suspicion]:
+        return {suspicion for suspicion in self.suspicions() if suspicion.due <= now}
+
+    def clear(self, suspicions: Iterable[Suspicion]) -> None:
+        """They need no more explaining."""
+        self._cleared.update(suspicions)

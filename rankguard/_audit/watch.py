@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankguard._audit import budget, messages
 from rankguard._audit.inquiry import Inquiry, Ruling, last_positions, ruling_for, ruling_from
@@ -13,7 +14,7 @@ from rankguard._audit.outcomes import Outcomes, Program
 from rankguard._audit.pairing_member import PairingMember
 from rankguard._audit.peers import Peers
 from rankguard._audit.positions import encode_position, own_position
-from rankguard._audit.stall_clock import Activity, Moment, StallClock, activity_of
+from rankguard._audit.stall_clock import Activity, StallClock, Suspicion, activity_of
 from rankguard._checks.stall import explain
 from rankguard._description import KILLED, LEFT, RUNNING, Position
 
@@ -22,15 +23,24 @@ _EXIT_SECONDS = 1.0
 _PAIRING_SECONDS = 0.2
 
 
+class _Answer(NamedTuple):
+    """How things stood when this rank last said where it was."""
+
+    activity: dict[PairingMember, Activity]
+    waits: dict[int, float]
+    stalls: set[Suspicion]
+    has_failed: bool
+
+
 @dataclass
 class _Stall:
     ruling: Ruling
     member: PairingMember
     activity: Activity
     paired: int
-    waits: dict[int, float]  # The threads that were in a wait, and since when.
+    waits: dict[int, float]  # The threads that may be waiting for it, and since when.
     began: float
-    was_logged: bool
+    was_logged: bool = False
 
     def has_ended(self, waits: dict[int, float]) -> bool:
         number, call = self.ruling.launched[:2]
@@ -38,6 +48,8 @@ class _Stall:
             return True
         if not call.is_message and self.paired < number <= self.member.trace.paired:
             return True
+        if call.needs_everyone and not call.blocking:  # Its wait may only have timed out.
+            return False
         return bool(self.waits) and self.waits.items().isdisjoint(waits.items())
 
 
@@ -54,20 +66,20 @@ class Watch:
         self.clock = StallClock(program)
         self._stall_due = self._exit_at = math.inf
         self._stall: _Stall | None = None
-        self._hurried: Moment | None = None
+        self._hurried: set[Suspicion] = set()
 
         self._turn = 0  # Of the latest inquiry that this rank knows of.
         self._inquiry: Inquiry | None = None  # If this rank was elected to it.
         self._next_inquiry = 0.0
         self._ruling_due = 0.0  # Until then, a ruling is expected.
-        self._answered: tuple[Moment, bool] | None = None  # When, and whether as failed.
+        self._answered = _Answer({}, {}, set(), has_failed=False)
 
         self._failures: list[Callable[[], object]] = []  # To call once they are explained.
         self._explained: list[Activity] | None = None  # As it was at the last failure.
 
     def tick(self, now: float) -> None:
         self.clock.tick(now)
-        self._stall_due = self.clock.stall_time()[0]
+        self._stall_due = self.clock.next_stall()
         self._withdraw_if_ended(now)
         if self._exit_at == math.inf and self._is_in_a_mismatch(now):
             self._exit_at = now + _EXIT_SECONDS
@@ -83,7 +95,7 @@ class Watch:
             if (self._stall and self._stall.ruling.is_doomed) or self._is_in_a_mismatch(now):
                 self._outcomes.give_up()
         if now >= self._inquiry_due():
-            self._stall_due = self.clock.stall_time()[0]  # It is a tick old.
+            self._stall_due = self.clock.next_stall()  # It is a tick old.
             if now >= self._inquiry_due() and not self._pair_first(now):
                 self._call_inquiry(now)
         deadline = self._inquiry.deadline if self._inquiry else math.inf
@@ -94,7 +106,10 @@ class Watch:
         self._turn = max(self._turn, turn)
         self._ruling_due = now + 2 * budget.longest_silence(size)
         self._next_inquiry = now + budget.interval_after(3, budget.POSITION_BYTES, size)
-        self._answered = self.clock.moment(), bool(self._failures)
+        self._withdraw_if_ended(now)
+        activity = dict(zip(self.clock.members, self.clock.activity(), strict=True))
+        waits = self._program.waiting_since()
+        self._answered = _Answer(activity, waits, self.clock.stalls(now), bool(self._failures))
         neighbours = self._program.neighbours() if self._program.dead_neighbours() else {}
         dead = {r: encode_position(p, r) for r, p in neighbours.items() if p.state == KILLED}
         own = encode_position(self._position(RUNNING, now), self._peers.rank)
@@ -106,23 +121,22 @@ class Watch:
 
     def on_ruling(self, row: Row, now: float) -> None:
         self._ruling_due = 0.0
-        moment, as_failed = self._answered or (None, False)
-        ruling = ruling_from(row)
-        if self._failures and (ruling or as_failed):
+        is_whole, ruling = row[0], row[1] and ruling_from(row[1])
+        if self._failures and (ruling or self._answered.has_failed):
             self._finish_failure(ruling, has_store=True)
         elif ruling is not None and ruling.mismatch is not None:
             self._report(ruling, has_store=True)
-        elif moment == self.clock.moment():  # Otherwise the program has moved on since.
-            if ruling is not None:
-                self._open_stall(ruling, now)
-            elif self.clock.waited(now) is not None:
-                self.clock.cleared = moment
+        elif ruling is not None:
+            self._open_stall(ruling, now)
+        elif is_whole:
+            self.clock.clear(self._answered.stalls)
+            if self._stall and any(s.member is self._stall.member for s in self._answered.stalls):
                 self._withdraw(now)
 
     def on_failure(self, has_store: bool, done: Callable[[], object], now: float) -> None:
         """A call has failed for lack of a peer or of time. Call `done` once that is explained."""
         self._failures.append(done)
-        if self._explained == self.clock.moment().activity:
+        if self._explained == self.clock.activity():
             self._finish_failure(None, has_store)
             return
         # A launcher ends the survivors of a dead rank within moments, so do not wait for others.
@@ -145,13 +159,15 @@ class Watch:
         """The job ends here. A call that is still open may never be made by the others."""
         self._withdraw_if_ended(now)
         ruling, stall = None, self._stall
-        if self.clock.has_open_calls and self._explained != self.clock.moment().activity:
+        if self.clock.has_open_calls and self._explained != self.clock.activity():
             ruling = self._rule_alone(now, as_stalled=True)
-        if ruling is not None and (ruling.mismatch or ruling.awaits_the_dead):
+        if ruling is None or not (ruling.mismatch or ruling.awaits_the_dead):
+            # A device may go on waiting for a late rank, inside torch's own teardown.
+            is_lost = stall and (stall.ruling.is_doomed or not stall.member.state.on_device)
+            ruling = stall.ruling if stall and is_lost else None
+        # A thread may listen for messages until its program is done.
+        if ruling is not None and not ruling.launched.call.is_message:
             self._report(ruling, has_store)
-        # A device may go on waiting for a late rank, inside torch's own teardown.
-        elif stall and (stall.ruling.is_doomed or not stall.member.state.on_device):
-            self._report(stall.ruling, has_store)
         self.close_stall()
 
     def close_stall(self, notice: str | None = None) -> None:
@@ -169,10 +185,11 @@ class Watch:
 
     def _pair_first(self, now: float) -> bool:
         """Have the open calls paired, if that is still to do: it may explain or end the wait."""
-        if self._failures or self._hurried == self.clock.moment():
+        stalls = self.clock.stalls(now)
+        if self._failures or self._hurried >= stalls:
             return False
-        self._hurried = self.clock.moment()
-        for member in self.clock.members:
+        self._hurried = stalls
+        for member in {stall.member for stall in stalls}:
             member.hurry()
         self._next_inquiry = now + _PAIRING_SECONDS + budget.usual_lag(self._peers.world_size)
         return True
@@ -185,9 +202,12 @@ class Watch:
 
     def _position(self, state: str, now: float) -> Position:
         position = own_position(state, self.clock.members, self._program, self._partings())
-        position.waited, position.has_failed = self.clock.waited(now), bool(self._failures)
-        position.has_notice = self._stall is not None
-        position.is_doomed = self._stall is not None and self._stall.ruling.is_doomed
+        position.stalled = [stall.member.trace.key for stall in self.clock.stalls(now)]
+        position.has_failed = bool(self._failures)
+        if self._stall is not None:
+            number, call = self._stall.ruling.launched[:2]
+            position.notice = call.channel(self._peers.rank), number
+            position.is_doomed = self._stall.ruling.is_doomed
         return position
 
     def _rule_alone(self, now: float, as_stalled: bool = False) -> Ruling | None:
@@ -196,7 +216,7 @@ class Watch:
         if not any(position.state in (LEFT, KILLED) for position in others.values()):
             return None
         own = self._position(RUNNING, now)
-        own.waited = 0.0 if as_stalled else own.waited
+        own.stalled = list(own.paired) if as_stalled else own.stalled
         return ruling_for(self._peers.rank, explain(others | {self._peers.rank: own}))
 
     def _member_for(self, ruling: Ruling) -> PairingMember | None:
@@ -206,7 +226,7 @@ class Watch:
     def _finish_failure(self, ruling: Ruling | None, has_store: bool) -> None:
         if ruling is not None:
             self._report(ruling, has_store)
-        self._explained = self.clock.moment().activity
+        self._explained = self.clock.activity()
         failures, self._failures = self._failures, []
         for done in failures:
             done()
@@ -220,7 +240,7 @@ class Watch:
                 self._outcomes.report(ruling.problem, call, member.state, number, speaks)
             if ruling.mismatch is None or ruling.mismatch.ends_pairing:
                 self.close_stall()
-                self.clock.cleared = self.clock.moment()
+                self.clock.clear(s for s in self.clock.suspicions() if s.member is member)
 
     def _speaks(self, ruling: Ruling, has_store: bool) -> bool:
         """One of the ranks that each come to this ruling does; with no store, one on each host."""
@@ -232,27 +252,33 @@ class Watch:
         return not any(p.state != KILLED and p.counts.get(channel) == number for p in lower)
 
     def _open_stall(self, ruling: Ruling, now: float) -> None:
-        if (member := self._member_for(ruling)) is None:
+        answer, member = self._answered, self._member_for(ruling)
+        if member is None or member not in answer.activity:
             return
-        earlier, limit = self._stall, self._program.stall_seconds(member.state)
-        waited, notice = self.clock.waited(now) or (limit if limit < math.inf else 0), None
+        callers = {c.thread for c in self._program.last_calls() if c[:2] == ruling.launched[:2]}
+        waits = {t: since for t, since in answer.waits.items() if t in callers} or answer.waits
+        limit = self._program.stall_seconds(member.state)
+        starts = [suspicion.since for suspicion in answer.stalls if suspicion.member is member]
+        began = min(starts, default=min([now, self.clock.still_since(member), *waits.values()]))
+        stall = _Stall(ruling, member, answer.activity[member], member.trace.paired, waits, began)
+        if stall.has_ended(self._program.waiting_since()):
+            return
+        notice = None
         if ruling.speaks:
             fate = "the job cannot go on" if ruling.is_doomed else "so far it is no error"
-            notice = f"stall of {round(waited, 1):g} s; {fate}"
-        stands = self._outcomes.open_stall(ruling.problem, ruling.launched, member.state, notice)
-        self._stall = _Stall(
-            ruling,
-            member,
-            activity_of(member),
-            member.trace.paired,
-            self._program.waiting_since(),
-            earlier.began if earlier else now - waited,
-            (stands and ruling.speaks) or (earlier is not None and earlier.was_logged),
+            notice = f"stall of {round(now - began, 1):g} s; {fate}"
+        stands = self._outcomes.open_stall(
+            ruling.problem, ruling.launched, member.state, waits, notice
         )
+        stall.was_logged = (stands and ruling.speaks) or bool(
+            self._stall and self._stall.was_logged
+        )
+        self._stall = stall
         if stands and ruling.is_doomed:
             self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
         # Ask again from time to time: a rank that was only slow may have ended since.
         self._next_inquiry = max(self._next_inquiry, now + limit)
+        self._withdraw_if_ended(now)  # The program has run while that was written.
 
     def _withdraw_if_ended(self, now: float) -> None:
         if self._stall is not None and self._stall.has_ended(self._program.waiting_since()):
@@ -261,7 +287,8 @@ class Watch:
     def _withdraw(self, now: float) -> None:
         if (stall := self._stall) is not None:
             notice = f"the ranks moved on after about {now - stall.began:.0f} s: all is well"
-            self.close_stall(notice if stall.was_logged else None)
+            is_watched = stall.member.trace.last_calls is not None  # If not, nothing is known.
+            self.close_stall(notice if stall.was_logged and is_watched else None)
 
     def _is_in_a_mismatch(self, now: float) -> bool:
         """Whether the program waits in a call that is known to be mismatched."""

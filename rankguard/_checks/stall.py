@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -40,9 +41,12 @@ _SLOW_ADVICE = (
 _LONGEST_CYCLE = 4
 
 
+Concerned = Mapping[int, tuple[int, Description]]  # By rank: its call's number, and the call.
+
+
 class Explanation(NamedTuple):
     problem: Problem  # A mismatch, or else the `hang` that the stall may become.
-    calls: Mapping[int, tuple[int, Description]]  # For each rank concerned: its call, by number.
+    calls: Concerned
     speaker: int | None = None  # The rank that gives notice of the stall, if one is due.
     mismatch: Mismatch | None = None
     doomed: frozenset[int] = frozenset()
@@ -125,7 +129,11 @@ def _parting(positions: Positions, calls: Calls, key: str, number: int) -> str:
 
 def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     positions = graph.positions
-    stalled = (r for r in graph.waits if positions[r].waited is not None or positions[r].has_failed)
+    stalled = [
+        rank
+        for rank, (wait, *_) in graph.waits.items()
+        if wait.calls[rank].key in positions[rank].stalled or positions[rank].has_failed
+    ]
     waits = _chain(graph, sorted(stalled))
     if not waits:
         return None
@@ -141,9 +149,9 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     cycle = graph.cycle()
     if cycle := cycle if concerned.keys() >= set(cycle) else []:
         lines.append(_cycle_text(cycle, is_proved=doomed.issuperset(cycle)))
-    number, call = concerned[min(concerned)]
-    if not call.is_message and (parting := _parting(positions, calls, call.key, number)):
-        lines.append(parting)
+    places = {call.key: number for number, call in concerned.values() if not call.is_message}
+    partings = (_parting(positions, calls, *place) for place in list(places.items())[:MOST_ROWS])
+    lines += itertools.islice(filter(None, partings), 1)
     states = {positions[rank].state for rank in culprits}
     advice = [text for state, text in _ADVICE.items() if state in states]
     advice += [_CYCLE_ADVICE] if cycle else [_SLOW_ADVICE] * (RUNNING in states)
@@ -171,7 +179,7 @@ def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:
 
 
 def _waiter_rows(
-    waits: Sequence[Wait], concerned: Mapping[int, tuple[int, Description]], positions: Positions
+    waits: Sequence[Wait], concerned: Concerned, positions: Positions
 ) -> dict[Row, list[int]]:
     """If there are many waits, those at one line share a row, whatever their groups."""
     rows: dict[Row, list[int]] = defaultdict(list)
@@ -215,14 +223,14 @@ def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
 
 
 def _speaker(
-    waits: Sequence[Wait], concerned: Iterable[int], doomed: frozenset[int], positions: Positions
+    waits: Sequence[Wait], concerned: Concerned, doomed: frozenset[int], positions: Positions
 ) -> int | None:
     """The lowest rank with news: a wait that is now hopeless, or one that has a new cause."""
     if any(positions[rank].has_failed for rank in concerned):
         return None  # That rank logs the finding.
     if doomed and not any(positions[rank].is_doomed for rank in doomed):
         return min(doomed)
-    told = {rank for rank in concerned if positions[rank].has_notice}
+    told = {r for r, (n, call) in concerned.items() if positions[r].notice == (call.channel(r), n)}
     news = list(waits)
     while old := [w for w in news if not (told.isdisjoint(w.calls) and told.isdisjoint(w.missing))]:
         told.update(rank for wait in old for rank in (*wait.calls, *wait.missing))

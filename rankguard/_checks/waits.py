@@ -16,9 +16,11 @@ from rankguard._description import (
     RUNNING,
     SILENT,
     UNASKED,
+    UNKNOWN_THREAD,
     Description,
     Launched,
     Position,
+    ends_of,
     message_channel,
 )
 
@@ -42,6 +44,7 @@ class WaitGraph:
         self._members = _members_of_groups(self.positions)
         self._found: dict[tuple[str, int], Wait | None] = {}
         self._lost: dict[tuple[str, int], Wait | None] = {}
+        self._accounted_for: set[int] = set()  # Ranks that can be waiting for nothing else.
         # For each rank, the calls that it may be waiting for, with the likeliest first.
         self.waits: dict[int, list[Wait]] = {}
         for rank, position in self.positions.items():
@@ -50,7 +53,7 @@ class WaitGraph:
 
     def doomed(self) -> set[int]:
         """The ranks that are blocked for good: on a cycle, or behind a rank that has ended."""
-        doomed = {rank for rank in self.waits if self._is_blocked(rank)}
+        doomed = set(self._accounted_for)
         stuck = {rank for rank in doomed if not self.positions[rank].threads.may_go_on}
         stuck |= {rank for rank, p in self.positions.items() if p.state in (LEFT, KILLED)}
         waits = {wait for rank in doomed for wait in self.waits[rank]}
@@ -89,31 +92,54 @@ class WaitGraph:
             return ranks[start:] + ranks[:start]
         return []
 
-    def _is_blocked(self, rank: int) -> bool:
-        position = self.positions[rank]
-        call = self.waits[rank][0].calls[rank]
-        return bool(position.threads.waiting) or (call.blocking and call.key in position.on_device)
-
     def _waits_of(self, rank: int, position: Position) -> list[Wait]:
-        found: dict[str, tuple[Wait, Description]] = {}  # The first open call of each channel.
-        likeliest = None
+        found: dict[str, tuple[Wait, Launched]] = {}  # The first open call of each channel.
+        awaited: dict[int, str] = {}  # The channel of each waiting thread's last call, if open.
         for launched, is_awaited in _possibly_open(position):
-            call, channel = launched.call, launched.call.channel(rank)
             wait = self._wait_for(rank, launched)
             if wait is None and is_awaited and not found:
                 wait = self._wait_for_the_lost(rank, launched)
-            may_block_device = call.key in position.on_device and (
-                launched.number > position.paired.get(channel, 0)
-            )
-            if wait is not None and (wait.behind or is_awaited or may_block_device):
-                found.setdefault(channel, (wait, call))
-                if is_awaited or (likeliest is None and call.blocking):
-                    likeliest = channel
-        for wait, call in found.values():
-            wait.calls[rank] = call
-        if likeliest is not None and found[likeliest][1].blocking:
-            return [found[likeliest][0]]
-        return [wait for _, (wait, _) in sorted(found.items(), key=lambda f: f[0] != likeliest)]
+            if wait is not None and (is_awaited or _is_open(rank, position, launched, wait)):
+                found.setdefault(channel := launched.call.channel(rank), (wait, launched))
+                awaited |= {launched.thread: channel} if is_awaited else {}
+        if self._is_accounted_for(rank, position, found, awaited):
+            self._accounted_for.add(rank)
+
+        def likelihood(channel: str) -> tuple[bool, ...]:
+            call = found[channel][1].call
+            is_latest = channel in list(awaited.values())[-1:]
+            return call.key in position.stalled, is_latest, call.blocking, not call.is_message
+
+        for wait, launched in found.values():
+            wait.calls[rank] = launched.call
+        return [found[channel][0] for channel in sorted(found, key=likelihood, reverse=True)]
+
+    def _is_accounted_for(
+        self,
+        rank: int,
+        position: Position,
+        found: Mapping[str, tuple[Wait, Launched]],
+        awaited: Mapping[int, str],
+    ) -> bool:
+        """Whether the rank is blocked, and can go on only once one of the `found` calls ends."""
+        waiting = position.threads.waiting
+        if not waiting:
+            calls = [launched.call for _, launched in found.values()]
+            return any(call.blocking and call.key in position.on_device for call in calls)
+        last = {launched.thread: launched.call for launched in position.calls}
+        in_blocking_calls = [
+            thread for thread in waiting if thread in last and last[thread].blocking
+        ]
+        if not found or not awaited.keys() >= set(in_blocking_calls):
+            return False
+        # A thread that waits for a handle may be waiting for a message that is older than these.
+        known = {launched.call.channel(rank) for launched in position.calls}
+        return len(in_blocking_calls) == len(waiting) or all(
+            peer in self.positions and self.positions[peer].counts.get(channel, 0) >= count
+            for channel, count in position.counts.items()
+            for peer in ends_of(channel)
+            if peer != rank and channel not in known
+        )
 
     def _wait_for(self, rank: int, launched: Launched) -> Wait | None:
         number, call = launched[:2]
@@ -128,18 +154,25 @@ class WaitGraph:
     def _wait_for_message(self, rank: int, number: int, call: Description) -> Wait | None:
         peer, key, tag = call.root, call.key, call.tag
         assert peer is not None
-        if peer != ANY_SOURCE:
-            if call.pattern == SEND.name:  # A receive from any source may have taken it.
-                number -= self._count(peer, key, message_channel(key, ANY_SOURCE, peer, tag)) or 0
+        if call.pattern == SEND.name:  # A receive from any source may have taken it.
+            number -= self._count(peer, key, message_channel(key, ANY_SOURCE, peer, tag)) or 0
             return self._lacking([peer], call, call.channel(rank), number)
-        senders = [member for member in self._members[key] if member != rank]
-        channels = {sender: message_channel(key, sender, rank, tag) for sender in senders}
-        sent = {sender: self._count(sender, key, channels[sender]) for sender in senders}
         taken = self.positions[rank].counts
-        spare = sum(max((sent[s] or 0) - taken.get(channels[s], 0), 0) for s in senders)
-        if spare >= number or not senders:
+        from_anyone = taken.get(message_channel(key, ANY_SOURCE, rank, tag), 0)
+        if not from_anyone:
+            return self._lacking([peer], call, call.channel(rank), number)
+        others = [member for member in self._members[key] if member not in (rank, peer)]
+        channels = {other: message_channel(key, other, rank, tag) for other in others}
+        sent = {other: self._count(other, key, channels[other]) for other in others}
+        spare = sum(max((sent[other] or 0) - taken.get(channels[other], 0), 0) for other in others)
+        is_known = None not in sent.values()
+        if peer != ANY_SOURCE:  # Receives from any source have had what no other rank sent.
+            number += max(from_anyone - spare, 0) * is_known
+            return self._lacking([peer], call, call.channel(rank), number)
+        missing = list(filter(self._has_been_asked, others))
+        if spare >= number or not missing or len(missing) < len(others):
             return None
-        return Wait(number, senders, senders * (None not in sent.values()), needs_all=False)
+        return Wait(number, missing, missing * is_known, needs_all=False)
 
     def _lacking(
         self, members: Sequence[int], call: Description, channel: str, number: int
@@ -179,23 +212,33 @@ class WaitGraph:
 def _possibly_open(position: Position) -> Iterator[tuple[Launched, bool]]:
     """The calls that may be incomplete, each with whether it is the last of a waiting thread."""
     last_of_thread = {launched.thread: launched for launched in position.calls}
-    is_waiting = position.has_failed or bool(position.threads.waiting)
     for launched in position.calls:
         call = launched.call
         is_awaited = last_of_thread[launched.thread] is launched and (
             launched.thread in position.threads.waiting
             or (position.has_failed and launched is position.calls[-1])
         )
-        if call.key not in position.counts:  # Its group has been destroyed, or is out of step.
-            continue
-        if is_awaited:
-            is_open = True
-        elif call.key in position.on_device:  # The host runs ahead. A send may be buffered.
-            is_open = call.pattern != SEND.name
-        else:  # A receive may be posted for a message that never comes.
-            is_open = not call.blocking and (is_waiting or call.needs_everyone)
-        if is_open:
+        has_returned = call.blocking and not is_awaited and launched.thread != UNKNOWN_THREAD
+        # Without a count, its group has been destroyed or is out of step.
+        if call.key in position.counts and (call.key in position.on_device or not has_returned):
             yield launched, is_awaited
+
+
+def _is_open(rank: int, position: Position, launched: Launched, wait: Wait) -> bool:
+    """For a call that some rank lacks, and that no thread is known to be in."""
+    call = launched.call
+    if call.key in position.on_device:  # The host runs ahead. A send may be buffered.
+        is_unpaired = launched.number > position.paired.get(call.channel(rank), 0)
+        return call.pattern != SEND.name and (bool(wait.behind) or is_unpaired)
+    if not wait.behind:
+        return False
+    if call.is_message:  # A receive may be posted for a message that never comes.
+        return position.has_failed or bool(position.threads.waiting)
+    # Any other rank may get through a rooted call alone with its root.
+    needs_them = call.nbytes != 0 and (call.root == rank or call.root in wait.behind)
+    return (
+        call.needs_everyone or needs_them or bool(position.threads.waiting) or position.has_failed
+    )
 
 
 def _members_of_groups(positions: Positions) -> Mapping[str, Sequence[int]]:

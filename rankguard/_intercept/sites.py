@@ -99,7 +99,7 @@ def read_site(frames: list[FrameType]) -> Site:
     """`frames` are one thread's, innermost first."""
     callers = [frame for frame in frames if not _is_plumbing(frame)]
     outside_torch = [frame for frame in callers if not is_within(module_of(frame), ("torch",))]
-    own = [frame for frame in outside_torch if not _is_installed(frame)]
+    own = [frame for frame in outside_torch if not is_installed(frame.f_code.co_filename)]
     site = next(iter(own or outside_torch or callers), None)
     maker = next(iter(callers), None)
     beneath = frames[: frames.index(maker)] if maker else frames
@@ -149,8 +149,8 @@ def _owner(frame: FrameType) -> str | None:
     return next((name for package, name in _OWNERS.items() if is_within(module, (package,))), None)
 
 
-def _is_installed(frame: FrameType) -> bool:
-    return not _LIBRARY_FOLDERS.isdisjoint(frame.f_code.co_filename.split(os.sep))
+def is_installed(path: str) -> bool:
+    return not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def _is_generated(frame: FrameType) -> bool:
@@ -166,9 +166,7 @@ def _is_plumbing(frame: FrameType) -> bool:
     if _is_generated(frame):
         return True
     launcher = path.startswith(_LAUNCHERS) and not path.endswith(".py")
-    return not _is_installed(frame) and (
-        launcher or path.startswith((_STANDARD_LIBRARY, "<frozen"))
-    )
+    return not is_installed(path) and (launcher or path.startswith((_STANDARD_LIBRARY, "<frozen")))
 
 
 def _line(frame: FrameType) -> str:

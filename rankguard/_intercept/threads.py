@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, cast
 
 from rankguard._description import Launched, Threads
-from rankguard._intercept.sites import frames_from, is_within, module_of, read_site
+from rankguard._intercept.sites import frames_from, is_installed, is_within, module_of, read_site
 
 # For each thread in `Work.wait` or `wait_tensor`: since when, and whether it gave a timeout.
 waits: dict[int, tuple[float, bool]] = {}
@@ -58,11 +58,15 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
         ident == main or ident in last_calls or not _is_bystander(frames[ident])
         for ident in frames.keys() - waiting
     )
-    callers = [launched.thread for launched in reversed(calls)]
-    for ident in dict.fromkeys([*waiting, *callers[:1], main]):
+    places = []
+    for ident in dict.fromkeys([*[launched.thread for launched in calls[-1:]], main]):
         if ident in frames and (site := read_site(stack := frames_from(frames[ident]))).stack:
-            return Threads(site.lines, _inside(stack, site.where), tuple(waiting), may_go_on)
-    return Threads(waiting=tuple(waiting), may_go_on=may_go_on)
+            # The thread that makes the calls matters most, unless it only serves the program.
+            is_daemon = getattr(_listed.get(ident), "daemon", True)
+            order = is_installed(site.where), is_daemon, len(places)
+            places.append((order, site.lines, _inside(stack, site.where)))
+    _, lines, inside = min(places, default=((), (), ""))
+    return Threads(lines, inside, tuple(waiting), may_go_on)
 
 
 def _waits(ident: int, frame: FrameType, last_calls: dict[int, Launched]) -> bool:
@@ -84,8 +88,9 @@ def _is_bystander(frame: FrameType) -> bool:
     modules = [name for name in map(module_of, reversed(stack)) if name != "threading"]
     if not modules or not is_within(modules[0], _BYSTANDERS):
         return False
-    # A pool's worker is one only while it has no task.
-    return not modules[0].startswith("concurrent") or len(modules) == 1
+    # The standard library's threads also run the program's tasks.
+    is_standard = [name.partition(".")[0] in sys.stdlib_module_names for name in modules]
+    return all(is_standard) or not is_standard[0]
 
 
 def _inside(stack: Sequence[FrameType], where: str) -> str:

@@ -14,7 +14,7 @@ from rankguard._reporting.last_calls import LastCalls
 MOST_UNPAIRED = 1 << 17
 
 # With these the calls cannot be paired, but their numbers still hold.
-_ONLY_UNPAIRED = reasons.OVER_BUDGET, reasons.STORE_GONE, reasons.TAGS_LOST
+_ONLY_UNPAIRED = reasons.AFTER_MISMATCH, reasons.OVER_BUDGET, reasons.STORE_GONE, reasons.TAGS_LOST
 
 
 class Trace:
