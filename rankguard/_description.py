@@ -133,6 +133,9 @@ class Position:
     is_doomed: bool = False  # It has been told that its wait is hopeless.
 
 
+Positions = Mapping[int, Position]  # By global rank.
+
+
 def position_from(state: str, calls: Sequence[Launched], rank: int, is_whole: bool) -> Position:
     counts = {launched.call.channel(rank): launched.number for launched in calls}
     return Position(state, calls, counts, is_whole)

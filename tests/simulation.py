@@ -9,7 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from rankguard._audit import budget
-from rankguard._audit.auditor import Auditor, Scope, Settlement
+from rankguard._audit.auditor import Auditor
+from rankguard._audit.settlement import Scope, Settlement
 from rankguard._call import ALL_GATHER, SCATTER, Group, Op, Route
 from rankguard._checks.verdict import judge
 from rankguard._description import Description, Threads

@@ -124,6 +124,34 @@ def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(error, async_op,
     assert "internal error" not in peer.stderr
 
 
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_exception_at_any_line_of_an_all_reduce_never_slips_its_number_into_a_finding(error):
+    def program(rank):
+        saboteur, count = Saboteur(error), dist.group.WORLD._get_sequence_number_for_group
+        reached = 0
+        while not all_agree(saboteur.is_armed):
+            before, total = count(), torch.ones(1)
+            try:
+                with saboteur.armed() if rank == 1 else contextlib.nullcontext():
+                    dist.all_reduce(total)
+            except KeyboardInterrupt:
+                reached += 1
+                if count() == before:
+                    dist.all_reduce(total)
+            dist.barrier()
+            assert total.item() == 2
+            dist.broadcast(torch.ones(3), 0)
+            start_afresh()
+        return len(saboteur.lines), reached
+
+    peer, victim = run_job(program, internal_errors=True, timeout=150)
+    lines, reached = victim.value
+    assert lines > 100
+    assert reached == (lines if error is KeyboardInterrupt else 0)
+    assert peer.findings == victim.findings == []
+    assert peer.stats.paired > lines
+
+
 @pytest.mark.parametrize("env", ENVIRONMENTS[:2])
 def test_an_exception_at_any_line_of_the_audit_costs_only_verdicts(env):
     def program(rank):

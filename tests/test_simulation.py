@@ -3,7 +3,7 @@
 import pytest
 
 from rankguard._audit import budget
-from rankguard._audit.auditor import Scope
+from rankguard._audit.settlement import Scope
 from rankguard._call import ALL_GATHER, ALL_TO_ALL, PATTERNS, REDUCE_SCATTER
 from tests.simulation import World
 

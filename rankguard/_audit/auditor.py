@@ -2,65 +2,26 @@
 
 from __future__ import annotations
 
-import enum
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
 from functools import partial
 
 from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
 from rankguard._audit.answers import Failure
-from rankguard._audit.collector import Collector
+from rankguard._audit.group_audit import GroupAudit
 from rankguard._audit.member import Member
 from rankguard._audit.messages import Row, Section, decode
 from rankguard._audit.outcomes import Outcomes, Program
 from rankguard._audit.pairing_collector import PairingCollector
-from rankguard._audit.pairing_member import PairingMember
 from rankguard._audit.peers import Mailbox, Peers
+from rankguard._audit.settlement import Scope, Settlement
 from rankguard._audit.watch import Watch
 from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record, State
+from rankguard._journal.record import Record
 
 _MOST_HELD_SECTIONS = 1 << 14
 _MOST_DROPPED_KEYS = 1024
-
-
-class Scope(enum.IntEnum):
-    """Which calls a settlement covers. Each includes those before it."""
-
-    ARRIVED = 0  # Those whose bytes are here, so that their senders are known to have come.
-    COMPLETED = 1
-    COLLECTED = 2  # Also those that this rank compares for others.
-    LAUNCHED = 3
-
-
-@dataclass(eq=False)
-class Settlement:
-    """A request for the verdicts on each group's calls, up to a number."""
-
-    through: dict[GroupState, int]  # A group is taken out once it is settled.
-    scope: Scope
-    done: Callable[[], object]
-    pairs: bool = False  # Whether it also covers the pairing of all calls so far.
-    records: dict[GroupState, list[Record]] = field(default_factory=dict)
-    requests: dict[GroupState, tuple[int, int]] = field(default_factory=dict)
-
-    def covers(self, record: Record) -> bool:
-        if self.scope is Scope.LAUNCHED:
-            return True
-        if record.state is State.IN_FLIGHT or record.waiter is not None:
-            return False
-        return self.scope > Scope.ARRIVED or record.has_arrived
-
-
-@dataclass(eq=False)
-class _Part:
-    member: Member
-    collector: Collector
-    pairing: PairingMember
-    pairer: PairingCollector | None  # On the one member that collects the group's calls.
-    group_ranks: dict[int, int]  # By global rank.
 
 
 class Auditor:
@@ -72,7 +33,7 @@ class Auditor:
         self._peers, self._outcomes = Peers(mailbox, rank, world_size), outcomes
         self.watch = Watch(self._peers, program, outcomes, self._partings)
         self._pairers: dict[PairingCollector, None] = {}  # Those that have work to do.
-        self._parts: dict[str, _Part] = {}
+        self._parts: dict[str, GroupAudit] = {}
         self._busy: dict[Member, None] = {}
         # Mail about groups that this rank has not made yet, and its senders.
         self._held: deque[tuple[int, Section]] = deque(maxlen=_MOST_HELD_SECTIONS)
@@ -85,16 +46,8 @@ class Auditor:
         self.interval = budget.TICK_SECONDS
 
     def open(self, state: GroupState, now: float) -> None:
-        ranks = state.group.global_ranks
-        pairing = PairingMember(state, self._peers, self._outcomes)
-        part = self._parts[state.key] = _Part(
-            Member(state, self._peers, self._outcomes),
-            Collector(state.group, state.key, self._peers),
-            pairing,
-            PairingCollector(state, self._peers) if pairing.collector == self._peers.rank else None,
-            {rank: member for member, rank in enumerate(ranks)},
-        )
-        self.watch.clock.add(pairing, now)
+        part = self._parts[state.key] = GroupAudit(state, self._peers, self._outcomes)
+        self.watch.clock.add(part.pairing, now)
         held, self._held = self._held, deque(maxlen=_MOST_HELD_SECTIONS)
         for sender, section in held:
             self._receive(sender, [section], now)
@@ -124,16 +77,10 @@ class Auditor:
             self.notice(state, now)
 
     def settle(self, settlement: Settlement, now: float) -> None:
-        for state, through in settlement.through.items():
+        for state in settlement.through:
             if (part := self._parts.get(state.key)) is not None:
-                records = [r for r in part.member.records(now) if r.number <= through]
-                records = settlement.records[state] = list(filter(settlement.covers, records))
-                part.member.hurry(records, now)
+                settlement.start(part, now)
                 self.notice(state, now)
-                if settlement.pairs:
-                    settlement.requests[state] = part.pairing.hurry()
-                if settlement.scope >= Scope.COLLECTED:
-                    part.collector.hurry()
         self._settlements.append(settlement)
 
     def look_for_the_dead(self, now: float) -> None:
@@ -172,7 +119,9 @@ class Auditor:
     def step(self, mail: Iterable[tuple[int, bytes]], now: float) -> float:
         """Take in `mail`, and send what is due. Returns the longest wait before the next step."""
         for sender, message in mail:
-            self._peers.departed.pop(sender, None)  # Only an earlier process of that rank had left.
+            if sender in self._peers.departed:  # Only an earlier process of that rank had left.
+                del self._peers.departed[sender]
+                self._peers.last_words.pop(sender, None)
             self._receive(sender, decode(message), now)
             self._last_event = now
         if now >= self._next_tick:
@@ -217,20 +166,12 @@ class Auditor:
                     self._on_process_event(kind, sender, row, now)
             elif (part := self._parts.get(key)) is None:
                 self._on_unknown_group(sender, (kind, key, rows))
-            elif kind in _TO_COLLECTOR:
-                _TO_COLLECTOR[kind](part.collector, part.group_ranks[sender], rows, now)
-            elif kind == messages.CALLS and part.pairer is not None:
-                part.pairer.on_calls(sender, rows)
-                self._pairers[part.pairer] = None
-            elif kind == messages.POLL:
-                part.pairing.on_poll(*rows[-1])
-            elif kind == messages.PAIRED:
-                part.pairing.on_answers(rows)
-            elif kind == messages.ASK:
-                part.member.on_asks(sender, rows, now)
-                self._busy[part.member] = None
             else:
-                part.member.on_answers(kind, rows, now)
+                part.receive(sender, kind, rows, now)
+                if kind == messages.ASK:
+                    self._busy[part.member] = None
+                elif kind == messages.CALLS and part.pairer is not None:
+                    self._pairers[part.pairer] = None
 
     def _on_unknown_group(self, sender: int, section: Section) -> None:
         kind, key, rows = section
@@ -254,7 +195,7 @@ class Auditor:
             self.watch.on_ruling(row, now)
         elif kind == messages.STORE_CLOSING:
             (self._peers.last_words[sender],) = row
-            through = {p.member.state: p.member.state.launched for p in self._parts.values()}
+            through = {p.state: p.state.launched for p in self._parts.values()}
             reply = partial(self._peers.post, sender, messages.SETTLED, "", ())
             self.settle(Settlement(through, Scope.LAUNCHED, reply, pairs=True), now)
         else:
@@ -267,15 +208,12 @@ class Auditor:
                 if sender in part.group_ranks:
                     self._on_departure(part, sender, now)
 
-    def _on_departure(self, part: _Part, rank: int, now: float) -> None:
-        part.collector.on_departure(part.group_ranks[rank], now)
-        part.member.on_departure(rank, now)
-        part.pairing.on_departure(rank)
+    def _on_departure(self, part: GroupAudit, rank: int, now: float) -> None:
+        part.on_departure(rank, now)
         if part.pairer is not None:
-            part.pairer.on_departure(rank)
             self._pairers[part.pairer] = None
 
-    def _leave_groups(self, parts: Collection[_Part], now: float, reason: str | None) -> None:
+    def _leave_groups(self, parts: Collection[GroupAudit], now: float, reason: str | None) -> None:
         """Post all that the peers may still need. With a `reason`, this process stays."""
         for part in parts:
             part.member.leave_tags(now)
@@ -295,10 +233,7 @@ class Auditor:
             self._post_round(now)
         lost_before = now - budget.lost_after(self.interval)
         for part in self._parts.values():
-            part.member.tick(now, lost_before)
-            part.collector.tick(lost_before)
-            if part.pairer is not None:
-                part.pairer.tick(now)
+            part.tick(now, lost_before)
         self.watch.tick(now)
         self._looks_for_the_dead |= self.watch.clock.is_held_up(now)
         self._note_if_all_started()
@@ -323,31 +258,15 @@ class Auditor:
 
     def _finish_if_settled(self, settlement: Settlement) -> bool:
         for state in list(settlement.through):
-            part, records = self._parts.get(state.key), settlement.records.get(state, [])
-            while part is not None and records and part.member.is_settled(records[-1]):
-                records.pop()
-            collects = settlement.scope is Scope.COLLECTED and part and not part.collector.is_idle
-            pairs = False
-            if part is not None and state in settlement.requests:
-                is_patient = Scope.COMPLETED <= settlement.scope <= Scope.COLLECTED
-                pairs = not part.pairing.is_settled(settlement.requests[state], is_patient)
-            if part is None or not (records or collects or pairs):
+            if (part := self._parts.get(state.key)) is None or settlement.is_settled(part):
                 del settlement.through[state]
         if not settlement.through:
             settlement.done()
         return not settlement.through
 
     def _note_if_all_started(self) -> None:
-        states = (part.member.state for part in self._parts.values())
+        states = (part.state for part in self._parts.values())
         size = self._peers.world_size
         if not self._all_started and any(s.all_arrived and s.group.size == size for s in states):
             self._all_started = True
             self._peers.mailbox.note_all_started()
-
-
-_TO_COLLECTOR = {
-    messages.SUMMARY: Collector.on_summaries,
-    messages.TAG: Collector.on_tags,
-    messages.BLANK: Collector.on_blanks,
-    messages.WANT: Collector.on_wants,
-}

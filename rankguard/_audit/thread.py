@@ -14,10 +14,11 @@ from typing import Any, cast
 
 from rankguard import _reasons as reasons
 from rankguard._audit import budget
-from rankguard._audit.auditor import Auditor, Scope, Settlement
+from rankguard._audit.auditor import Auditor
 from rankguard._audit.messages import farewell
 from rankguard._audit.process import Process
 from rankguard._audit.roster import Roster
+from rankguard._audit.settlement import Scope, Settlement
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 from rankguard._reporting import log

@@ -9,8 +9,17 @@ from typing import NamedTuple
 
 from rankguard._checks.pairing import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
-from rankguard._checks.waits import Positions, Wait, WaitGraph
-from rankguard._description import KILLED, LEFT, RUNNING, SILENT, CallsByRank, Description, Position
+from rankguard._checks.waits import Wait, WaitGraph
+from rankguard._description import (
+    KILLED,
+    LEFT,
+    RUNNING,
+    SILENT,
+    CallsByRank,
+    Description,
+    Position,
+    Positions,
+)
 from rankguard._finding import Problem
 from rankguard._reporting.call_table import (
     JOIN_ADVICE,

@@ -196,7 +196,9 @@ def _slotless_kernel(op: Any, named: Op, listener: CallListener) -> Kernel:
             call.tag = args[tag_at]
         tell(call, args[0] if has_data else (), launch)
 
-    return _call_kernel(op, receive, listener.missed_pairing)
+    return _call_kernel(
+        op, receive, lambda: listener.missed_pairing(None if is_message else named.name)
+    )
 
 
 def _wait_kernel(op: Any, listener: CallListener) -> Kernel:

@@ -37,8 +37,8 @@ class CallListener(Protocol):
     def missed_call(self) -> None:
         """A call may have been launched without the listener's knowledge."""
 
-    def missed_pairing(self) -> None:
-        """Likewise, for a call without slots."""
+    def missed_pairing(self, op: str | None) -> None:
+        """Likewise, for a collective without slots, or with None for a message."""
 
     def lost_contact(self) -> None:
         """A call has failed, for lack of a peer or of time. The program is about to learn that."""

@@ -58,7 +58,7 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
         ident == main or ident in last_calls or not _is_bystander(frames[ident])
         for ident in frames.keys() - waiting
     )
-    places = []
+    places: list[tuple[tuple[int, ...], tuple[str, ...], str]] = []
     for ident in dict.fromkeys([*[launched.thread for launched in calls[-1:]], main]):
         if ident in frames and (site := read_site(stack := frames_from(frames[ident]))).stack:
             # The thread that makes the calls matters most, unless it only serves the program.

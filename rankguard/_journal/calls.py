@@ -110,9 +110,11 @@ class CallGuard:
             state.refuse(reasons.OUT_OF_STEP)
         reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
 
-    def missed_pairing(self) -> None:
+    def missed_pairing(self, op: str | None) -> None:
         for state in self.job.states():
             state.trace.refuse(reasons.OUT_OF_STEP)
+        if op is not None:
+            reporter.count_unverified("unknown", UNKNOWN_SITE, op, reasons.INTERNAL_ERROR)
 
     def lost_contact(self) -> None:
         if self.job.audit is not None:
