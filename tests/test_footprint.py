@@ -66,10 +66,13 @@ def test_a_job_costs_one_thread_and_five_descriptors_until_it_is_disabled(store_
     def program(rank, start):
         start(store=dist.TCPStore("127.0.0.1", store_server.port))
         routes.flat(payload(rank))
+        rankguard.flush()  # The audit starts with a look for old files.
         guarded, listed = descriptors_and_threads(), threading.enumerate()
         rankguard.disable()
         time.sleep(0.2)
-        return [a - b for a, b in zip(guarded, descriptors_and_threads(), strict=True)], len(listed)
+        plain = descriptors_and_threads()
+        dist.barrier()  # Gloo closes its socket to a peer that has ended.
+        return [a - b for a, b in zip(guarded, plain, strict=True)], len(listed)
 
     for rank in run_job(program, init=False):
         [descriptors, threads], listed = rank.value
