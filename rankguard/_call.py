@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankguard._site import UNKNOWN_SITE, Site
@@ -107,6 +108,19 @@ class Chunks:
         pieces = self.tensors[0].detach().view(-1).split(list(map(math.prod, self.shapes)))
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
+    def sizes_in_bytes(self) -> list[int]:
+        if not self.packed:
+            return [tensor.nbytes for tensor in self.tensors]
+        width = self.tensors[0].itemsize
+        if self.even:
+            return [math.prod(self.shapes[0]) * width] * len(self.shapes)
+        return [math.prod(shape) * width for shape in self.shapes]
+
+    def addresses(self) -> list[int]:
+        if not self.packed:
+            return [tensor.data_ptr() for tensor in self.tensors]
+        return list(accumulate(self.sizes_in_bytes()[:-1], initial=self.tensors[0].data_ptr()))
+
     def detached(self) -> Chunks:
         """The same memory, safe from a later `t_()` or `.data =` on the program's tensors."""
         return Chunks([t.detach() for t in self.tensors], self.shapes, self.packed, self.even)
@@ -130,6 +144,7 @@ class Call:
     reduce_op: str = ""
     tag: int = 0  # A message's.
     parts: int = 1  # The tensors of a coalesced call with slots.
+    on_device: bool = False  # Whether its tensors are read there, behind the host.
     outputs: Parts = ()
 
 

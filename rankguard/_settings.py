@@ -132,6 +132,9 @@ class Settings:
         "ACTION",
         "once a wait is hopeless: log (the default) or exit",
     )
+    store: str | None = _setting(
+        None, _folder, "DIR", "for MPI, which has no store: a shared folder for this job alone"
+    )
     chaos: str = _setting("off", _chaos, "MODE", "off (the default), fuzz or drill")
     chaos_seed: int | None = _setting(None, _integer, "N", "the seed for chaos (default: random)")
     chaos_sites: tuple[str, ...] = _setting(

@@ -29,6 +29,7 @@ class Site:
     compiled: bool = False
     differentiable: bool = False  # A backward pass that we cannot reach relies on the order.
     returns_handle: bool = False  # The Work goes to Python code, not to a caller in C++.
+    functional: bool = False  # It came through an op, whose Work torch keeps for `wait_tensor`.
     waits_in_cpp: bool = False  # The caller is known to wait at once, where we cannot see it.
     blocks: bool = False  # It is `send`, `recv` or `monitored_barrier`, which have no `async_op`.
     by_ddp: bool = False  # DDP makes it in each step.
@@ -39,6 +40,11 @@ class Site:
         """`where`, and then the lines of its nearest callers."""
         at = self.stack.index(self.where) if self.where in self.stack else len(self.stack)
         return self.where, *self.stack[at + 1 : at + 1 + _CALLERS]
+
+    @property
+    def is_ddps_own(self) -> bool:
+        """Whether the Work goes to DDP, and not to a hook of the program's."""
+        return not self.returns_handle and (self.by_ddp or self.owner == "DDP")
 
     def matches(self, pattern: str) -> bool:
         return any(_matches(line, pattern) for line in (self.where, self.via) if line)

@@ -27,10 +27,10 @@ import rankguard
 from rankguard import _call, _switch
 from rankguard._audit import budget
 from rankguard._audit.summaries import summarise
+from rankguard._digests.device import device_digests
+from rankguard._digests.host import host_digests
 from rankguard._intercept.ops import OPS
 from rankguard._intercept.store_socket import StoreSocket
-from rankguard._journal.device_digest import device_digests
-from rankguard._journal.host_digest import host_digests
 from rankguard._journal.plan import Plans
 from rankguard._text import byte_size
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 
 import rankguard
 from rankguard._call import Chunks
-from rankguard._journal.device_digest import device_digests
+from rankguard._digests.device import device_digests
 from tests import routes
 
 DEVICE = "cuda"

@@ -14,8 +14,8 @@ from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.selection import permutation
 from rankguard._checks.verdict import judge
-from rankguard._journal.device_digest import device_digests
-from rankguard._journal.host_digest import host_digests
+from rankguard._digests.device import device_digests
+from rankguard._digests.host import host_digests
 from rankguard._journal.samples import RECEIVERS, sampled_receivers
 from rankguard._overlap import find_overlap
 from rankguard._reorder import inverse, reorder

@@ -17,8 +17,9 @@ class Tags(NamedTuple):
     """The senders' tags as they concern one receiver, by field, in slot order."""
 
     origin: int | None  # None if the senders' differ.
+    on_device: bool | None  # Which digest they took. Likewise.
     sites: tuple[bytes, ...]
-    labels: tuple[str, ...]
+    labels: tuple[str | None, ...]
     modules: tuple[str, ...]
     metas: tuple[TensorMeta, ...]
     strided: tuple[bool, ...]

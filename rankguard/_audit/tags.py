@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from rankguard._audit.answers import Tags
 from rankguard._call import Pattern
@@ -12,9 +12,11 @@ from rankguard._checks.reduction import reduce_samples
 from rankguard._journal.plan import Plan
 from rankguard._journal.samples import sampled_receivers
 
-# The group's origin; the site's signature, the label, the FSDP module and the reduce op; each
-# chunk's meta; the strided chunks; and the chunks' digests or samples.
-Tag = tuple[int, bytes, str, str, str, tuple[Any, ...], tuple[int, ...], bytes]
+T = TypeVar("T")
+
+# The group's origin; whether the digests are a device's; the site's signature, the label, the FSDP
+# module and the reduce op; each chunk's meta; the strided chunks; and their digests or samples.
+Tag = tuple[int, bool, bytes, str | None, str, str, tuple[Any, ...], tuple[int, ...], bytes]
 
 # A receiver of a dealt call learns the digests for this many neighbours. That names the owner of
 # a stray chunk, while its traffic stays linear in the group.
@@ -22,11 +24,11 @@ WINDOW = 32
 
 
 def make_tag(plan: Plan, origin: int, sent: bytes) -> Tag:
-    return origin, *_fixed_part(plan), sent
+    return origin, plan.on_device, *_fixed_part(plan), sent
 
 
 @lru_cache(maxsize=64)
-def _fixed_part(plan: Plan) -> tuple[bytes, str, str, str, tuple[Any, ...], tuple[int, ...]]:
+def _fixed_part(plan: Plan) -> tuple[bytes, str | None, str, str, tuple[Any, ...], tuple[int, ...]]:
     plain = {meta: tuple(meta) for meta in set(plan.input_metas)}  # For marshal, which shares them.
     metas = tuple(map(plain.__getitem__, plan.input_metas))
     return plan.site.signature, plan.label, plan.module, plan.reduce_op, metas, plan.strided_inputs
@@ -36,8 +38,10 @@ def deal(
     pattern: Pattern, number: int, tags: Sequence[Tag], receivers: Iterable[int], world_size: int
 ) -> Iterator[tuple[Iterable[int], Tags]]:
     """From the senders' tags, in rank order: some of `receivers`, and what they are to be told."""
-    origins, sites, labels, modules, reduce_ops, metas, strided, data = zip(*tags, strict=True)
-    common = origins[0] if origins.count(origins[0]) == len(tags) else None, sites, labels, modules
+    origins, on_device, sites, labels, modules, reduce_ops, metas, strided, data = zip(
+        *tags, strict=True
+    )
+    common = _agreed(origins), _agreed(on_device), sites, labels, modules
 
     def chunk(index: int) -> tuple[tuple[Any, ...], tuple[bool, ...]]:
         return tuple([row[index] for row in metas]), tuple([index in row for row in strided])
@@ -57,3 +61,7 @@ def deal(
             yield [rank], Tags(*common, *chunk(rank), digests, first, windows, ())
     else:
         yield receivers, Tags(*common, *chunk(0), b"".join(data), 0, (), ())
+
+
+def _agreed(values: Sequence[T]) -> T | None:
+    return values[0] if values.count(values[0]) == len(values) else None

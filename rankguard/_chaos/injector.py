@@ -12,8 +12,9 @@ from rankguard._call import Call
 from rankguard._chaos import selection
 from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._context import applied_orders, order_declared
+from rankguard._digests.host import host_digests
+from rankguard._intercept.backward import inherited
 from rankguard._intercept.runtime import below_autograd
-from rankguard._journal.host_digest import host_digests
 from rankguard._reorder import can_reorder, reorder
 from rankguard._reporting import log
 from rankguard._reporting.ledger import PERMUTED
@@ -52,7 +53,7 @@ class Injector:
         reason = _reason_to_spare(call.site, self._settings.chaos_sites, on_mesh)
         if not self.fuzzes or reason not in (None, selection.EXCLUDED):
             return reason
-        if order_declared.get():
+        if inherited(order_declared):
             return selection.DECLARED
         if call.site.differentiable:
             return selection.DIFFERENTIABLE

@@ -13,16 +13,15 @@ if TYPE_CHECKING:
 
 
 def check_labels(plan: Plan, tags: Tags) -> list[Problem]:
-    label = plan.label
-    if tags.labels.count(label) != len(tags.labels):
-        others = [
-            (s, text) for s, text in zip(plan.senders, tags.labels, strict=True) if text != label
-        ]
+    label, unknown = plan.label, tags.labels.count(None)
+    if label is not None and tags.labels.count(label) + unknown != len(tags.labels):
+        labels = zip(plan.senders, tags.labels, strict=True)
+        others = [(s, text) for s, text in labels if text is not None and text != label]
         remedy = (
             "The program's ranks make these calls in different orders. Give them one order: loop"
             " over `sorted(keys)`, with the same keys on every rank."
         )
-        return [_problem(plan, "label", plan.label, others, remedy)]
+        return [_problem(plan, "label", label, others, remedy)]
 
     # A rank may stand in for FSDP with calls of its own, so a missing name is no mismatch.
     agreeing = {plan.module, ""}

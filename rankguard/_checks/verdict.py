@@ -47,6 +47,9 @@ def _judge_by_tags(plan: Plan, tags: Tags, held: bytes) -> Verdict:
         verdict = check_reduction(plan, tags, held)
         return replace(verdict, problems=[*problems, *verdict.problems])
 
+    if tags.on_device != plan.on_device:
+        return Verdict(problems, reasons.MIXED_DEVICES)
+
     wrong = check_slots(plan, tags, held)
     if plan.aliased:
         problems.append(aliased_output(plan, lost_data=wrong is not None))

@@ -27,15 +27,17 @@ def examine_job(max_bytes: int, store: dist.Store | None = None) -> tuple[int, D
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", None, _TIMEOUT, size, rank, store)
     rank = dist.get_rank()
-    hosts, has_gpus = zip(*_from_everyone((_host(), _claim_gpu())), strict=True)
-    notes = []
-    if not all(has_gpus):
-        notes.append("NCCL skipped: not every rank has a GPU of its own.")
+    hosts, gpus = zip(*_from_everyone((_host(), _claim_gpu())), strict=True)
+    tests_nccl = None not in gpus and len(set(gpus)) == len(gpus)
+    skips_gpus = not tests_nccl and any(gpus)
+    notes = [] if tests_nccl else ["NCCL skipped: not every rank has a GPU of its own."]
+    if skips_gpus:
+        notes.append("Give each rank one, or set CUDA_VISIBLE_DEVICES= to test gloo alone.")
     if not can_keep_rank_order():
         notes.append("Unsorted subgroup skipped: this version of torch always sorts.")
 
     results = []
-    for backend in (None, "nccl") if all(has_gpus) else (None,):
+    for backend in (None, "nccl") if tests_nccl else (None,):
         for name, ranks in _subgroups(list(hosts)):
             group = dist.group.WORLD
             if backend or name != "world":
@@ -44,7 +46,7 @@ def examine_job(max_bytes: int, store: dist.Store | None = None) -> tuple[int, D
             if rank in ranks:
                 results += examine_group(name, group, max_bytes)
     # Rank 0 is in every group, so its report is whole.
-    report = _from_everyone(report_on(results, notes) if rank == 0 else None)[0]
+    report = _from_everyone(report_on(results, notes, skips_gpus) if rank == 0 else None)[0]
     if joined_here:
         dist.destroy_process_group()
     return rank, report
@@ -78,9 +80,13 @@ def _host() -> str:
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
 
 
-def _claim_gpu() -> bool:
-    local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
-    if not (dist.is_nccl_available() and local_rank < torch.cuda.device_count()):
-        return False
-    torch.cuda.set_device(local_rank)
-    return True
+def _claim_gpu() -> str | None:
+    """Choose this rank's GPU. Returns what NCCL tells it from others by."""
+    count = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    if not count:
+        return None
+    # Under `srun --gpus-per-task=1` each rank sees only its own, as GPU 0.
+    index = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % count
+    torch.cuda.set_device(index)
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    return f"{host}/{torch.cuda.get_device_properties(index).uuid}"

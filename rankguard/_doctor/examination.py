@@ -33,14 +33,16 @@ class _Unsupported(Exception):
     pass
 
 
-def report_on(groups: Iterable[GroupResult], notes: Iterable[str] = ()) -> DoctorReport:
+def report_on(
+    groups: Iterable[GroupResult], notes: Iterable[str] = (), skipped_gpus: bool = False
+) -> DoctorReport:
     nccl = None
     if dist.is_nccl_available():
         with contextlib.suppress(Exception):
             nccl = ".".join(map(str, torch.cuda.nccl.version()[:3]))
     gloo = "as built into torch" if dist.is_gloo_available() else None
     versions = {"rankguard": VERSION, "torch": str(torch.__version__), "gloo": gloo, "nccl": nccl}
-    return DoctorReport(versions, tuple(groups), tuple(notes))
+    return DoctorReport(versions, tuple(groups), tuple(notes), skipped_gpus)
 
 
 def examine_group(name: str, group: Any, max_bytes: int) -> list[GroupResult]:
@@ -63,7 +65,7 @@ def _devices(group: Any) -> dict[str, torch.device]:
         module = torch.get_device_module(device_type)
         if module.is_available():
             index = "" if device_type == "cpu" else f":{module.current_device()}"
-            kind = backends.kind_of(backends.backend_of(group, device_type))
+            kind = backends.kind_on(group, device_type)
             devices.setdefault(kind, torch.device(device_type + index))
     return devices or {group.name(): torch.device("cpu")}
 

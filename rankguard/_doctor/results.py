@@ -49,11 +49,13 @@ class DoctorReport:
     versions: dict[str, str | None]
     groups: tuple[GroupResult, ...]
     notes: tuple[str, ...] = ()
+    skipped_gpus: bool = False  # The job has GPUs, and none was tested.
 
     @property
     def ok(self) -> bool:
-        """Whether something was tested, and nothing failed."""
-        return not self.failed and any("ok" in op.statuses for g in self.groups for op in g.ops)
+        """Whether something was tested, and the GPUs if there are any, and nothing failed."""
+        tested = any("ok" in op.statuses for group in self.groups for op in group.ops)
+        return tested and not (self.failed or self.skipped_gpus)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -89,6 +91,8 @@ class DoctorReport:
     def _verdict(self) -> str:
         if self.failed:
             return "FAILED: do not trust collectives on these nodes."
+        if self.skipped_gpus:
+            return "No verdict: gloo passed, but the GPUs were not tested."
         if not self.ok:
             return "No verdict: nothing could be tested."
         if not self.tested_order:

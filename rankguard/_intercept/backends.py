@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rankguard._call import Group
+from rankguard._intercept.rules import GLOO, kind_of, option_of
 
 _c10d: Any = torch._C._distributed_c10d
 _api: Any = dist.distributed_c10d
@@ -65,20 +66,13 @@ def unwrapped(backend: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 
-def kind_of(backend: Any) -> str:
-    """`gloo`, `nccl`, `fake`, or the name of a backend that we do not know."""
-    if "FakeProcessGroup" in type(backend).__name__:
-        return "fake"
-    name = str(backend.name()).lower()
-    if isinstance(backend, _c10d.ProcessGroupGloo):
-        kind = "gloo"
-    elif name.startswith("nccl"):
-        kind = "nccl"
-    else:
-        return f"{name} in Python" if name == "gloo" else name
-    # The members of such a group can change without our seeing it.
-    reconfigurable = getattr(getattr(backend, "options", None), "enable_reconfigure", False)
-    return f"a reconfigurable {kind}" if reconfigurable else kind
+def kind_on(group: Any, device_type: str) -> str:
+    return kind_of(backend_of(group, device_type))
+
+
+def coalesces_by_rank(group: Any, device_type: str) -> bool:
+    """Whether `allgather_coalesced` takes outputs by [rank][tensor], and not [tensor][rank]."""
+    return device_type not in device_types_of(group) or kind_on(group, device_type) == GLOO
 
 
 def gloo_connects_lazily() -> bool:
@@ -86,14 +80,17 @@ def gloo_connects_lazily() -> bool:
     return asked and "lazy_init" in _c10d.ProcessGroupGloo.create_device.__doc__
 
 
-def calls_made_on(backend: Any) -> int:
-    """The backend's own count. Sends and receives may add to it, so ranks need not agree."""
-    return int(backend._get_sequence_number_for_group())
+def calls_made_on(backend: Any) -> int | None:
+    """The backend's own count, if it keeps one. Sends and receives may add to it on some ranks."""
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
 
 
 def timeout_of(backend: Any) -> float:
     """In seconds. It is infinite for a backend that does not say."""
-    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    timeout = option_of(backend, "_timeout")
     return math.inf if timeout is None else float(timeout.total_seconds())
 
 

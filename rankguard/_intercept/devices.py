@@ -15,14 +15,24 @@ from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
 from rankguard._reporting.internal_errors import log_internal_errors
 
-_SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+_SYNCHRONIZERS = ("_cuda_synchronize", "_xpu_synchronize", "_accelerator_synchronizeDevice")
 
 # Inductor runs a graph once before capture, in a memory pool where it forbids tensors of ours.
 _warming_up = ContextVar("rankguard_warming_up", default=False)
+_xpu_is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
+_being_captured: set[int] = set()  # The graphs' ids.
 
 
 def capturing_graph(device_type: str) -> bool:
-    return _warming_up.get() or (device_type == "cuda" and torch.cuda.is_current_stream_capturing())
+    """Whether a call made now would be recorded in a graph, and not run."""
+    if device_type == "cuda":
+        return _warming_up.get() or torch.cuda.is_current_stream_capturing()
+    return _warming_up.get() or (device_type == "xpu" and _xpu_is_capturing())
+
+
+def capturing_anywhere(device_type: str) -> bool:
+    """Whether to keep off the device. An allocation or query by any thread can spoil a capture."""
+    return bool(_being_captured) or capturing_graph(device_type)
 
 
 def install_device_hooks(patches: Patches, listener: CallListener) -> None:
@@ -41,7 +51,26 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     for name in _SYNCHRONIZERS:
         if hasattr(torch._C, name):
             patches.replace(torch._C, name, telling(getattr(torch._C, name)))
+    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _beginning_capture)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _ending_capture)
+    patches.on_undo(_being_captured.clear)
     patches.when_imported("torch._inductor.cudagraph_trees", patch_inductor)
+
+
+def _beginning_capture(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
+    _being_captured.add(id(graph))
+    try:
+        return wrapped(*args, **kwargs)
+    except BaseException:
+        _being_captured.discard(id(graph))
+        raise
+
+
+def _ending_capture(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _being_captured.discard(id(graph))
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def _creating(listener: GroupListener) -> Wrapper:
         ranks, size = given["global_ranks_in_group"], given["group_size"]
         # RL trainers call this helper themselves, to make a world with the inference engines.
         is_default = given.get("group_desc") == "default_pg" and not dist.is_initialized()
-        if is_default:
+        is_numbered = size >= 0  # MPI numbers its ranks itself.
+        if is_default and is_numbered:
             listener.job_starting(given["store"], int(given["group_rank"]), int(size))
         try:
             result = wrapped(*args, **kwargs)
@@ -70,6 +71,8 @@ def _creating(listener: GroupListener) -> Wrapper:
                     listener.group_ending(None, may_raise=False)
             raise
         if isinstance(group := result[0], dist.ProcessGroup):
+            if is_default and not is_numbered:
+                listener.job_starting(given["store"], group.rank(), size := group.size())
             with log_internal_errors:
                 if is_default or (dist.is_initialized() and given["store"] is default_store()):
                     listener.group_created(group, [int(r) for r in ranks] or range(size))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from threading import get_ident
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Call, Op, Route
 from rankguard._context import unguarded
 from rankguard._description import ANY_SOURCE
+from rankguard._intercept.backward import program_thread
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.ops import OPS, OPS_WITHOUT_SLOTS, Row
@@ -168,7 +168,8 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
         if unguarded.get():
             listener.own_collective(call, launch)
         else:
-            listener.collective(call, partial(row.layout, args[0], args[1], args[3:]), launch)
+            layout = row.layout_on(group, device[1])
+            listener.collective(call, partial(layout, args[0], args[1], args[3:]), launch)
 
     return _call_kernel(op, receive, listener.missed_call)
 
@@ -203,7 +204,7 @@ def _slotless_kernel(op: Any, named: Op, listener: CallListener) -> Kernel:
 
 def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
     def kernel(keyset: Any, waited: Any) -> Any:
-        keys, thread = _read_keys(keyset), get_ident()
+        keys, thread = _read_keys(keyset), program_thread()
         try:
             waits[thread] = monotonic(), False
             result = op.redispatch(keys.beneath_us, waited)

@@ -31,7 +31,7 @@ from rankguard._call import (
     Parts,
     Shape,
 )
-from rankguard._intercept.backends import gather_flat, reduce_scatter_flat
+from rankguard._intercept.backends import coalesces_by_rank, gather_flat, reduce_scatter_flat
 
 # From outputs, inputs, further arguments and group size: the parts of outputs and inputs.
 Layout = Callable[[Any, Any, Sequence[Any], int], tuple[Parts, Parts]]
@@ -45,6 +45,12 @@ class Row(NamedTuple):
     methods: tuple[str, ...]  # Its names on a `ProcessGroup` or backend, in any version of torch.
     probe: Probe | None = None
     optional: bool = False  # Only newer versions of torch have it.
+    by_tensor: Layout | None = None  # For a backend that has the outputs the other way round.
+
+    def layout_on(self, group: Any, device_type: str) -> Layout:
+        if self.by_tensor is None or coalesces_by_rank(group, device_type):
+            return self.layout
+        return self.by_tensor
 
 
 def _listed(tensors: Sequence[Tensor]) -> Chunks:
@@ -120,6 +126,12 @@ def _first_rank(group: Any) -> int:
     return dist.get_global_rank(group, 0)
 
 
+def _probe_coalesced(output: Tensor, rows: Tensor, group: Any) -> None:
+    by_rank = coalesces_by_rank(group, output.device.type)
+    outputs = [[slot] for slot in output] if by_rank else [list(output)]
+    group.allgather_coalesced(outputs, [rows[0]]).wait()
+
+
 # The probes use root 0 and equal splits: on a miswired gloo, anything else crashes.
 OPS = {
     "allgather_": Row(
@@ -138,7 +150,8 @@ OPS = {
         Op("all_gather_coalesced", ALL_GATHER),
         _gather_by_rank,
         ("allgather_coalesced",),
-        lambda out, rows, group: group.allgather_coalesced([[o] for o in out], [rows[0]]).wait(),
+        _probe_coalesced,
+        by_tensor=_gather_lists,
     ),
     "allgather_into_tensor_coalesced_": Row(
         Op("all_gather_into_tensor_coalesced", ALL_GATHER),

@@ -11,10 +11,12 @@ from typing import Any
 
 import xxhash
 
+from rankguard._intercept.backward import backward_caller
 from rankguard._site import SIGNATURE_LEVELS, UNKNOWN_SITE, Site
 
 _C10D = "torch.distributed.distributed_c10d"
 _DISPATCH = ("rankguard", "torch._ops", "torch._library")
+_FUNCTIONAL = ("torch._ops", "torch.distributed._functional_collectives")
 _WAIT_IN_CPP = (
     ("torch.distributed.utils", "_verify_param_shape_across_processes"),
     ("torch.distributed.tensor._collective_utils", "shard_dim_alltoall"),
@@ -65,16 +67,18 @@ _cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
 def find_site(skipped: int = 0) -> Site:
     """The caller's site. To skip frames of our own saves time, and changes nothing."""
     key: list[int] = []
-    frame: FrameType | None = sys._getframe(skipped).f_back
-    innermost = frame
-    while frame is not None:
-        key += id(frame.f_code), frame.f_lasti
-        frame = frame.f_back
+    starts, caller = [sys._getframe(skipped).f_back], backward_caller()
+    if caller is not None:
+        starts.append(caller[1])
+    for frame in starts:
+        while frame is not None:
+            key += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:
         if len(_cache) >= _CACHE_SIZE:
             _cache.clear()
-        frames = frames_from(innermost)
+        frames = [frame for start in starts for frame in frames_from(start)]
         cached = _cache[tuple(key)] = read_site(frames), [frame.f_code for frame in frames]
     return cached[0]
 
@@ -119,6 +123,8 @@ def read_site(frames: list[FrameType]) -> Site:
         compiled=any(map(_is_generated, beneath)),
         differentiable=not functions.isdisjoint(_DIFFERENTIABLE),
         returns_handle=caller[0] == _C10D,
+        functional=any(is_within(module, _FUNCTIONAL) for module, _ in functions)
+        or any(map(_is_generated, beneath)),
         waits_in_cpp=caller in _WAIT_IN_CPP,
         blocks=any((_C10D, name) in functions for name in _BLOCKING),
         by_ddp=caller == _BACKWARD or bool(maker and is_within(module_of(maker), _DDP_STEP)),

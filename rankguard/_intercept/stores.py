@@ -54,6 +54,14 @@ def connect(store: Any, inbox: str, world_size: int) -> Connection:
     return _PolledStore(store, inbox, world_size)
 
 
+def store_in(folder: str) -> Any:
+    """A store of our own, which the last process to let go of it removes."""
+    os.makedirs(folder, exist_ok=True)
+    path = os.path.join(folder, "rankguard.store")
+    open(path, "a").close()  # Torch would wait for minutes for a file that it cannot make.
+    return dist.FileStore(path, -1)
+
+
 def may_host_store(store: Any, rank: int) -> bool:
     """Whether the store's server may end with this process. Under torchrun it does not."""
     under_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, cast
 
 from rankguard._description import Launched, Threads
+from rankguard._intercept.backward import is_in_backward, served
 from rankguard._intercept.sites import frames_from, is_installed, is_within, module_of, read_site
 
 # For each thread in `Work.wait` or `wait_tensor`: since when, and whether it gave a timeout.
@@ -36,12 +37,6 @@ _BYSTANDERS = (
 _LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", re.IGNORECASE)
 
 _listed: dict[int, threading.Thread] = cast(Any, threading)._active
-_NOT_STARTED_BY_PYTHON = type(None), threading._DummyThread
-
-
-def is_foreign_thread() -> bool:
-    """Whether C++ started this thread, as for a callback or a GPU's backward. It has no context."""
-    return isinstance(_listed.get(threading.get_ident()), _NOT_STARTED_BY_PYTHON)
 
 
 def means_lost_contact(error: BaseException | None) -> bool:
@@ -52,15 +47,15 @@ def means_lost_contact(error: BaseException | None) -> bool:
 def read_threads(calls: Sequence[Launched]) -> Threads:
     """`calls` are the process's latest, oldest first."""
     last_calls = {launched.thread: launched for launched in calls}
-    frames, main = sys._current_frames(), threading.main_thread().ident
-    waiting = [ident for ident, frame in frames.items() if _waits(ident, frame, last_calls)]
+    stacks, main = _stacks(), threading.main_thread().ident
+    waiting = [ident for ident, stack in stacks.items() if _waits(ident, stack, last_calls)]
     may_go_on = any(waits.get(ident, (0, False))[1] for ident in waiting) or any(
-        ident == main or ident in last_calls or not _is_bystander(frames[ident])
-        for ident in frames.keys() - waiting
+        ident == main or ident in last_calls or not _is_bystander(stacks[ident])
+        for ident in stacks.keys() - waiting
     )
     places: list[tuple[tuple[int, ...], tuple[str, ...], str]] = []
     for ident in dict.fromkeys([*[launched.thread for launched in calls[-1:]], main]):
-        if ident in frames and (site := read_site(stack := frames_from(frames[ident]))).stack:
+        if ident in stacks and (site := read_site(stack := stacks[ident])).stack:
             # The thread that makes the calls matters most, unless it only serves the program.
             is_daemon = getattr(_listed.get(ident), "daemon", True)
             order = is_installed(site.where), is_daemon, len(places)
@@ -69,8 +64,17 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
     return Threads(lines, inside, tuple(waiting), may_go_on)
 
 
-def _waits(ident: int, frame: FrameType, last_calls: dict[int, Launched]) -> bool:
-    module = module_of(frame)
+def _stacks() -> dict[int, list[FrameType]]:
+    """Each thread's frames, innermost first. A backward pass goes on top of its caller's."""
+    stacks = {ident: frames_from(frame) for ident, frame in sys._current_frames().items()}
+    for worker, caller in served.copy().items():
+        if worker in stacks and caller in stacks and is_in_backward(stacks[caller][0]):
+            stacks[caller] = stacks.pop(worker) + stacks[caller]
+    return stacks
+
+
+def _waits(ident: int, stack: list[FrameType], last_calls: dict[int, Launched]) -> bool:
+    module = module_of(stack[0])
     if is_within(module, _WAITING_MODULES) and (ident in waits or module.endswith(".launch")):
         return True
     # DDP waits in C++, beneath the very line from which it has launched its call.
@@ -80,11 +84,10 @@ def _waits(ident: int, frame: FrameType, last_calls: dict[int, Launched]) -> boo
         or not module.startswith("torch.")
     ):
         return False
-    return read_site(frames_from(frame)).signature.hex() == last_calls[ident].call.stack
+    return read_site(stack).signature.hex() == last_calls[ident].call.stack
 
 
-def _is_bystander(frame: FrameType) -> bool:
-    stack = frames_from(frame)
+def _is_bystander(stack: list[FrameType]) -> bool:
     modules = [name for name in map(module_of, reversed(stack)) if name != "threading"]
     if not modules or not is_within(modules[0], _BYSTANDERS):
         return False

@@ -35,7 +35,7 @@ def estimating_time() -> bool:
 
 
 def install_window_hooks(patches: Patches) -> None:
-    for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+    for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL", "ProcessGroupXCCL"):
         owner = getattr(torch._C._distributed_c10d, name, object)
         for start, end in _WINDOWS:
             if start in vars(owner):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch.distributed import Work
 
 from rankguard import _reasons as reasons
+from rankguard._intercept.backward import program_thread
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
@@ -47,12 +47,13 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     # pybind tells a subclass's `super().wait()` from a fresh call by the name of the calling
     # frame and its `self`, so these two cannot go through `untraced`.
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        tracer, waited = set_eval_frame(None), False
+        tracer, waited, thread = set_eval_frame(None), False, 0
         try:
-            waits[get_ident()] = monotonic(), bool(args or kwargs)
+            thread = program_thread()
+            waits[thread] = monotonic(), bool(args or kwargs)
             result = inner_wait(self, *args, **kwargs)
             waited = True
-            waits.pop(get_ident(), None)
+            waits.pop(thread, None)
             listener.completed(self, True)
         except BaseException as error:
             if waited or is_interruption(error):  # The program may now reuse the output unseen.
@@ -66,7 +67,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
                 raise
         finally:
             set_eval_frame(tracer)
-            waits.pop(get_ident(), None)
+            waits.pop(thread, None)
         return result
 
     def is_completed(self: Any) -> Any:
@@ -92,7 +93,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
             patches.replace(Work, name, side_door(getattr(Work, name)))
 
 
-def functional_calls_in_flight() -> bool:
-    """Whether any Work is parked in C++, waiting for its `wait_tensor`."""
+def functional_calls_in_flight() -> int:
+    """How many Works are parked in C++, waiting for their `wait_tensor`."""
     c10d: Any = torch._C._distributed_c10d
-    return bool(c10d._get_work_registry_size())
+    return int(c10d._get_work_registry_size())

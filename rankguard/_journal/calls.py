@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +11,15 @@ from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, RECEIVE, Call, LayOut, Op
 from rankguard._context import unguarded
 from rankguard._intercept.backends import name_of
+from rankguard._intercept.backward import program_thread
 from rankguard._intercept.devices import capturing_graph
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.threads import means_lost_contact
-from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
+from rankguard._intercept.work import raw_is_completed, raw_wait
 from rankguard._journal.completion import on_complete
 from rankguard._journal.group import GroupState
+from rankguard._journal.implied import is_implied, succeeds, way_to_join
 from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.launch import launch_call, reason_nothing_runs
@@ -26,7 +27,6 @@ from rankguard._journal.readings import current_stream
 from rankguard._journal.slotless import launch_in_trace, launch_message, launch_without_slots
 from rankguard._reporting.internal_errors import log_internal_errors, reason_for
 from rankguard._reporting.reporter import PAIRING, reporter
-from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE, Site
 
 
@@ -46,7 +46,7 @@ class CallGuard:
         try:
             if launch_call(entry, call, lay_out, launch, self.job, self.in_flight):
                 self._track(entry)
-                if call.site.waits_in_cpp:
+                if call.site.waits_in_cpp and entry.work is not None:
                     self.completed(entry.work, waited=False)
             if reporter.unraised:  # After the launch, so that the peers are not left without it.
                 reporter.raise_if_due(PAIRING)
@@ -75,10 +75,13 @@ class CallGuard:
             raise
         if unguarded.get():
             return
-        if call.op.pattern is BARRIER and not deferred:
+        is_seen = state.rules.checks_slots and not deferred
+        if call.op.pattern is BARRIER and is_seen:
             self._track(InFlight(state, call, work=launch.work()))
         elif self.watching:
-            self._note_write(tensors, launch, None if deferred else state)
+            # DDP waits in C++, and its Work would keep a bucket alive after it has let go of it.
+            is_seen &= not call.site.is_ddps_own
+            self._note_write(call, tensors, launch, state if is_seen else None)
         if state.trace.refusal == reasons.INACTIVE:
             self.job.warn_inactive(state, call.op.name, call.site)
         if reporter.unraised:
@@ -88,7 +91,7 @@ class CallGuard:
         state = self.job.state_of(call.process_group, call.device_type)
         launch_message(call, tensors, launch, state)
         if call.op.pattern is RECEIVE and self.watching:
-            self._note_write(tensors, launch, None)  # It does not run in order with collectives.
+            self._note_write(call, tensors, launch, None)  # It is not in order with collectives.
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
         reporter.count_unverified(name_of(process_group), site, op, reason)
@@ -122,7 +125,7 @@ class CallGuard:
 
     def completed(self, work: Any, waited: bool) -> None:
         if reporter.stall is not None:
-            reporter.end_stall_of(threading.get_ident())
+            reporter.end_stall_of(program_thread())
         calls = self.in_flight.by_work
         if (entry := calls.get(id(work))) is not None:
             earlier = self._implied_by(entry) if len(calls) > 1 else ()
@@ -142,23 +145,26 @@ class CallGuard:
         for entry in waited:
             if not entry.belongs_to_python:
                 self.completed(entry.work, waited=True)
-            elif raw_is_completed(entry.work):
+            elif not entry.is_off_limits and raw_is_completed(entry.work):
                 self.completed(entry.work, waited=False)
             else:  # An eager call, for which `wait_tensor` may or may not have waited.
                 entry.drop_outputs(reasons.NEVER_WAITED)
 
     def device_synchronized(self) -> None:
         for entry in self.in_flight.all():
-            on_a_stream = entry.stream is not None and entry.belongs_to_python
-            if on_a_stream and raw_is_completed(entry.work):
+            if entry.stream is None or not entry.belongs_to_python:
+                continue
+            if not entry.is_off_limits and raw_is_completed(entry.work):
                 self.completed(entry.work, waited=False)
+            else:  # Some backends learn only later, from their watchdog, that it is complete.
+                entry.drop_outputs(reasons.NEVER_WAITED)
 
     def _note_write(
-        self, tensors: Sequence[torch.Tensor], launch: Launch, state: GroupState | None
+        self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch, state: GroupState | None
     ) -> None:
         """A call whose data we do not read has started to write `tensors`, in order on `state`."""
         with no_torch_modes():
-            if not tensors or capturing_graph((device := tensors[0].device).type):
+            if not tensors or capturing_graph(call.device_type):
                 return
             for earlier in self.in_flight.writing(tensors):
                 earlier.drop_outputs(reasons.OUTPUT_GONE)
@@ -166,7 +172,8 @@ class CallGuard:
                 return
             self.in_flight.sweep_if_cheap()
         # A later call may take this output as its input without waiting for it.
-        self._track(InFlight(state, None, tensors, launch.work(), stream=current_stream(device)))
+        stream = current_stream(call.device)
+        self._track(InFlight(state, call, tensors, launch.work(), stream=stream, is_counted=True))
 
     def _track(self, entry: InFlight) -> None:
         if entry.work is not None:
@@ -179,14 +186,15 @@ class CallGuard:
         return self.in_flight.before(entry) if entry.stream is not None or entry.is_barrier else ()
 
     def _complete(self, entry: InFlight, earlier: Sequence[InFlight], waited: bool) -> None:
-        may_raise, call = False, entry.call
+        may_raise = False
         try:
             if entry.work is not None and self.in_flight.take(entry.work) is None:
                 return  # Another thread has it.
             with no_torch_modes():
-                if capturing_graph(call.device_type if call else entry.written[0].device.type):
-                    entry.drop_outputs(reasons.GRAPH_CAPTURE)
-                elif waited or _succeeds(entry):
+                if entry.is_off_limits:
+                    for unread in (entry, *earlier):
+                        unread.drop_outputs(reasons.GRAPH_CAPTURE)
+                elif waited or succeeds(entry, raw_wait):
                     for other in earlier:
                         may_raise |= self._complete_if_implied(other, entry)
                     may_raise |= on_complete(entry, self.job)
@@ -200,47 +208,10 @@ class CallGuard:
             entry.state.raise_if_due()
 
     def _complete_if_implied(self, earlier: InFlight, entry: InFlight) -> bool:
-        if _is_implied(earlier, entry) and self.in_flight.take(earlier.work) is not None:
-            if earlier.call is None or not _on_its_own_stream(earlier):
+        if is_implied(earlier, entry) and self.in_flight.take(earlier.work) is not None:
+            join = way_to_join(earlier, entry) if earlier.call.op.pattern.has_slots else None
+            if join is None:
                 earlier.drop_outputs(reasons.NEVER_WAITED)
-            elif _succeeds(earlier):
+            elif succeeds(earlier, join):
                 return on_complete(earlier, self.job)
         return False
-
-
-def _is_implied(earlier: InFlight, entry: InFlight) -> bool:
-    """Whether the completion of `entry` tells the program that `earlier` is complete too."""
-    if not earlier.belongs_to_python:
-        return False
-    if earlier.call is not None and earlier.call.blocking:
-        return False  # Its own thread is about to wait for it, or was interrupted.
-    if earlier.stream is not None:
-        return True  # A communicator runs its calls in order.
-    if earlier.call is None or not entry.is_barrier:
-        return False
-    if earlier.call.route.pattern.reduces:  # Gloo never calls these complete before a wait.
-        return not earlier.call.op.ends_in_wait
-    return bool(raw_is_completed(earlier.work))
-
-
-def _on_its_own_stream(entry: InFlight) -> bool:
-    """Whether the current stream is the call's. On another, our digest could race with a write."""
-    if entry.stream is None or not entry.written:
-        return True
-    return bool(entry.stream == current_stream(entry.written[0].device))
-
-
-def _succeeds(entry: InFlight) -> bool:
-    """Wait where that cannot delay the program, to learn how the call ended and join its stream."""
-    try:
-        if entry.state.kind == "nccl" and not raw_is_completed(entry.work):
-            # A wait would also release the inputs, which only the program's own wait may do.
-            raw_get_future(entry.work).wait()
-        else:
-            raw_wait(entry.work)
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        entry.drop_outputs(reasons.FAILED)
-        return False
-    return True

@@ -30,7 +30,7 @@ def on_complete(entry: InFlight, job: Job) -> bool:
     """
     call, record, state = entry.call, entry.record, entry.state
     may_raise = reporter.settings.batch == 1
-    if call is None:
+    if entry.tensors:
         return may_raise
     try:
         if not call.blocking:
@@ -68,10 +68,11 @@ def _measure(record: Record, call: Call, state: GroupState) -> Problem | None:
     sent: Any = record.sent
     held: Any
     if call.route.pattern.reduces:
-        held = record.held = read_samples(call.outputs, range(1), state.on_device)
+        held = record.held = read_samples(call.outputs, range(1), call.on_device)
     else:
-        held = record.held = read_digests(call.outputs, state.on_device)
-    if state.on_device:
+        held = record.held = read_digests(call.outputs, call.on_device)
+    if call.on_device:
+        state.last_download = None if state.on_device else held
         if reporter.settings.action == "log":
             return None
         sent, held = sent and sent.wait(), held.wait()

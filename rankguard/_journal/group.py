@@ -12,8 +12,9 @@ from rankguard._call import Group
 from rankguard._checks.crossing import CrossingWatch
 from rankguard._finding import RankGuardError
 from rankguard._intercept.launch import Launch
+from rankguard._intercept.rules import rules_for
 from rankguard._journal.plan import Plans
-from rankguard._journal.record import Record
+from rankguard._journal.record import Download, Record
 from rankguard._journal.steps import Step
 from rankguard._journal.trace import Trace
 from rankguard._reporting.last_calls import LastCalls
@@ -29,6 +30,7 @@ class GroupState:
     def __init__(self, group: Group, kind: str = "", key: str = "") -> None:
         self.group = group
         self.kind = kind  # Of its backend, as in "gloo".
+        self.rules = rules_for(kind)
         self.key = key  # Its name in messages, which is the same on all members.
         self.backend: Any = None
         self.on_device = False  # Whether its calls run in order on a stream, behind the host.
@@ -39,12 +41,14 @@ class GroupState:
 
         self.timeout = math.inf
 
-        self.trace = Trace(group, key, kind, None)  # All its collectives. The rest is about slots.
+        self.trace = Trace(group, key, self.rules, None)  # All its calls. The rest is about slots.
         self.plans = Plans(group)
         self.lock = threading.RLock()  # Held around a launch, so that numbers follow its order.
         self.launched = 0
         self.journal: deque[Record] = deque()  # The records that the audit has not yet taken.
         self.batch_end = 0  # The last call of the last full batch.
+        # Of a call on a GPU's tensors, by a backend that blocks the host, as gloo does.
+        self.last_download: Download | None = None
         self.crossings = CrossingWatch()
 
         self.refusal: str | None = None  # Why its calls are no longer recorded, as a reason.
@@ -58,7 +62,7 @@ class GroupState:
 
     def watch(self, last_calls: LastCalls) -> None:
         """Before its first call, once its origin is known."""
-        self.trace = Trace(self.group, f"{self.key}@{self.origin}", self.kind, last_calls)
+        self.trace = Trace(self.group, f"{self.key}@{self.origin}", self.rules, last_calls)
 
     def refuse(self, reason: str, explanation: str = "") -> None:
         self.trace.refuse(reason)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,9 @@ import torch
 from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, Call, Span, span_of, tensors_of
 from rankguard._chaos import selection
+from rankguard._intercept.backward import program_thread
+from rankguard._intercept.devices import capturing_anywhere, capturing_graph
+from rankguard._intercept.rules import GLOO
 from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
 from rankguard._journal.group import GroupState
 from rankguard._journal.plan import Plan
@@ -22,7 +24,7 @@ from rankguard._overlap import share_memory
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
 
-# Nothing shows whether a functional call will ever be waited for, so only this many are held.
+# Nothing shows whether a functional call will ever be waited for, so at most this many are held.
 _MOST_FUNCTIONAL_CALLS = 1024
 _CHEAP_TO_SWEEP = 64
 
@@ -32,8 +34,8 @@ class InFlight:
     """A call's tensors and Work, which its record must not hold."""
 
     state: GroupState
-    call: Call | None = None
-    tensors: Sequence[torch.Tensor] = ()  # In place of a call, of which we only know the outputs.
+    call: Call
+    tensors: Sequence[torch.Tensor] = ()  # What a call without slots writes.
     work: Any = None
     plan: Plan | None = None
     record: Record | None = None
@@ -41,12 +43,12 @@ class InFlight:
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
     spared: str | None = None
     stream: Any = None
-    thread: int = field(default_factory=threading.get_ident)
+    thread: int = field(default_factory=program_thread)
     extent: Span | None = None
 
     @property
     def written(self) -> Sequence[torch.Tensor]:
-        return self.tensors if self.call is None else tensors_of(self.call.outputs)
+        return self.tensors or tensors_of(self.call.outputs)
 
     def measure_extent(self) -> Span:
         self.extent = _extent_of(self.written)
@@ -54,7 +56,22 @@ class InFlight:
 
     @property
     def is_barrier(self) -> bool:
-        return self.call is not None and self.call.op.pattern is BARRIER
+        return self.call.op.pattern is BARRIER
+
+    @property
+    def is_off_limits(self) -> bool:
+        """Whether to read its outputs, or to query its Work, could spoil a graph capture."""
+        device_type = self.call.device_type
+        if self.state.on_device or device_type != "cpu":
+            return capturing_anywhere(device_type)
+        return capturing_graph(device_type)
+
+    @property
+    def has_future(self) -> bool:
+        """Up to torch 2.9, NCCL has none for a list of unequal tensors, and to ask is a crash."""
+        if self.plan is None or not self.state.rules.has_futures:
+            return False
+        return not self.plan.is_ragged
 
     @property
     def handle_is_held(self) -> bool:
@@ -63,11 +80,11 @@ class InFlight:
     @property
     def belongs_to_python(self) -> bool:
         """If not, C++ may have waited unseen, and the outputs may have changed since."""
-        return self.handle_is_held or (self.call is not None and self.call.site.returns_handle)
+        return self.handle_is_held or self.call.site.returns_handle
 
     def count_unrecorded(self, reason: str) -> None:
         """Count the call as unverified, unless it has had a record or has been counted."""
-        if self.call is not None and not self.is_counted:
+        if not self.is_counted:
             self.is_counted = True
             name = self.state.group.name
             reporter.count_unverified(name, self.call.site, self.call.op.name, reason)
@@ -82,7 +99,7 @@ class InFlight:
 
 
 def _count_our_references() -> int:
-    entry = InFlight(None, work=object())  # type: ignore[arg-type]
+    entry = InFlight(None, None, work=object())  # type: ignore[arg-type]
     return sys.getrefcount(entry.work)
 
 
@@ -131,21 +148,30 @@ class CallsInFlight:
 
     def sweep(self) -> None:
         """Let go of the outputs of calls for which no wait can come any more."""
-        thread = threading.get_ident()  # Another thread may be about to receive its handle.
-        functional = []
+        thread = program_thread()  # Another thread may be about to receive its handle.
+        parked, unowned = min(functional_calls_in_flight(), _MOST_FUNCTIONAL_CALLS), []
         for entry in self.all():
-            if entry.thread != thread or entry.handle_is_held:
+            if entry.thread != thread or entry.handle_is_held or entry.is_off_limits:
                 continue
-            if not entry.belongs_to_python and functional_calls_in_flight():
-                functional.append(entry)
-                continue
-            # Gloo's reduce-scatter does its last step in `wait()`, and is never complete before.
-            reduces = entry.call is not None and entry.call.route.pattern.reduces
-            if raw_is_completed(entry.work) or (reduces and entry.state.kind == "gloo"):
+            if parked and entry.call.site.functional and not entry.belongs_to_python:
+                unowned.append(entry)
+            elif _has_ended(entry):
                 self.abandon(entry, reasons.NEVER_WAITED)
-        for entry in functional[:-_MOST_FUNCTIONAL_CALLS]:
-            self.abandon(entry, reasons.OVER_BUDGET)
+        # No more than torch has parked can still meet a `wait_tensor`. The latest are likeliest.
+        for entry in unowned[:-parked]:
+            if parked == _MOST_FUNCTIONAL_CALLS:
+                self.abandon(entry, reasons.OVER_BUDGET)
+            elif _has_ended(entry):
+                self.abandon(entry, reasons.NEVER_WAITED)
         self._left_by_sweep = len(self.by_work)
+
+
+def _has_ended(entry: InFlight) -> bool:
+    if not entry.state.rules.checks_slots:
+        return True  # Its Work may never say.
+    # Gloo's reduce-scatter does its last step in `wait()`, and is never complete before.
+    is_lazy = entry.state.kind == GLOO and entry.call.route.pattern.reduces
+    return is_lazy or bool(raw_is_completed(entry.work))
 
 
 def _extent_of(tensors: Iterable[torch.Tensor]) -> Span:

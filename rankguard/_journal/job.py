@@ -16,14 +16,20 @@ from rankguard._call import Group
 from rankguard._chaos.injector import Injector, start_injector
 from rankguard._finding import Problem
 from rankguard._intercept import backends
-from rankguard._intercept.stores import may_host_store
+from rankguard._intercept.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
+from rankguard._intercept.stores import may_host_store, store_in
 from rankguard._journal.group import GroupState
 from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import Site
 
+_NO_STORE = (
+    "the job has no store through which ranks could compare their calls, and RANKGUARD_STORE"
+    " names no folder for one"
+)
 _SECOND_WORLD = "the group is a second world, with a store of its own"
+_ONLY_PAIRED = "Its calls are still paired, and its hangs explained."
 _REMEDY = (
     "Nothing is checked on this group. Set RANKGUARD=1 on every rank, with one version of"
     " rankguard; or call rankguard.enable() on all ranks together."
@@ -43,7 +49,7 @@ class Job:
         self.mesh_groups: set[str] = set()
         self._why_unannounced = "rankguard was switched on after init_process_group"
         self._rank = 0
-        self._late = self._warned = False
+        self._late = self._warned = self._warned_only_paired = False
         self._states: dict[tuple[Any, str], GroupState] = {}
         self._key_uses: Counter[str] = Counter()
         self._lock = threading.RLock()
@@ -51,8 +57,11 @@ class Job:
     def announce(self, store: Any, rank: int, size: int, late: bool) -> None:
         """Enter this rank in the store, and start its audit. `late` is for a running job."""
         self._rank, self.world_size, self._late = rank, size, late
-        self._why_unannounced = "the job has no store through which ranks could compare their calls"
+        self._why_unannounced = _NO_STORE
         try:
+            if (folder := reporter.settings.store) is not None:
+                self._why_unannounced = f"the folder {folder} (RANKGUARD_STORE) cannot be written"
+                store = store_in(folder)
             # Ranks that start at different points number their calls differently.
             self.roster = Roster(store, rank, size, (late, reporter.settings.accelerator_path))
         except (OSError, RuntimeError, TypeError) as error:  # As with MPI or the fake backend.
@@ -98,7 +107,7 @@ class Job:
             by_kind: dict[str, GroupState] = {}  # Gloo serves CPU and CUDA tensors in one sequence.
             for device_type in sorted(backends.device_types_of(group)):
                 backend = backends.backend_of(group, device_type)
-                if (kind := backends.kind_of(backend)) not in by_kind:
+                if (kind := kind_of(backend)) not in by_kind:
                     by_kind[kind] = self._new_state(group, tuple(ranks), backend, created_with)
                 self._states[group, device_type] = by_kind[kind]
 
@@ -132,6 +141,15 @@ class Job:
             problem = Problem("guard_inactive", "warning", state.explanation, _REMEDY)
             reporter.report(reporter.finding_for(problem, op, site, state.group), site, is_first())
 
+    def warn_only_paired(self, state: GroupState, op: str, site: Site) -> None:
+        """Once for each job, which the group's first rank logs."""
+        if not self._warned_only_paired:
+            self._warned_only_paired = True
+            detail = f"slots are not checked on the backend {state.kind}"
+            problem = Problem("guard_inactive", "warning", detail, _ONLY_PAIRED)
+            finding = reporter.finding_for(problem, op, site, state.group)
+            reporter.report(finding, site, state.group.rank == 0)
+
     def _stray(self, group: Any, device_type: str) -> GroupState:
         """It is not kept, since nothing would tell us when to let go of it."""
         state = GroupState(backends.describe(group))
@@ -146,23 +164,24 @@ class Job:
         self, process_group: Any, ranks: tuple[int, ...], backend: Any, created_with: object
     ) -> GroupState:
         rank = ranks.index(self._rank) if self.audit else process_group.rank()
-        group, kind = Group(process_group.group_name, rank, ranks), backends.kind_of(backend)
+        group, kind = Group(process_group.group_name, rank, ranks), kind_of(backend)
         state = GroupState(group, kind, self._key_for(group, kind))
-        if kind == "fake":
+        is_running = created_with is None and self._late
+        if kind == FAKE:
             state.refuse(reasons.FAKE)
-        elif kind not in ("gloo", "nccl"):
-            why = f"only gloo and NCCL are supported, and the backend is {kind}"
-            state.refuse(reasons.INACTIVE, why)
+        elif kind.startswith(RECONFIGURABLE):
+            state.refuse(reasons.INACTIVE, f"the backend is {kind}, whose members may change")
         elif self.audit is None:
             state.refuse(reasons.INACTIVE, self._why_unannounced)
+        elif (origin := backends.calls_made_on(backend) if is_running else 0) is None:
+            why = f"rankguard was switched on late, and {kind} does not count its calls"
+            state.refuse(reasons.INACTIVE, why)
         else:
-            state.backend = backend
-            state.on_device = kind == "nccl" or reporter.settings.accelerator_path
+            state.backend, state.origin = backend, origin
+            state.on_device = _runs_behind_the_host(state, process_group)
             self.uses_devices |= state.on_device
-            if created_with is None and self._late:
-                state.origin = backends.calls_made_on(backend)
-            elif created_with is not None:  # Connecting a gloo is a barrier.
-                state.all_arrived = kind == "gloo" and not backends.gloo_connects_lazily()
+            if created_with is not None:  # Connecting a gloo is a barrier.
+                state.all_arrived = kind == GLOO and not backends.gloo_connects_lazily()
             state.timeout = backends.timeout_of(backend)
             state.watch(self.last_calls)
             self.audit.open(state)
@@ -174,3 +193,10 @@ class Job:
         if not group.name.isdecimal():  # A hashed name can come again after a destroy.
             self._key_uses[key] += 1
         return f"{key}/{self._key_uses[key]}"
+
+
+def _runs_behind_the_host(state: GroupState, process_group: Any) -> bool:
+    if state.rules.checks_slots:
+        return state.rules.on_stream or reporter.settings.accelerator_path
+    on_cpu = "cpu" in backends.device_types_of(process_group)
+    return not (on_cpu and backends.kind_on(process_group, "cpu") == state.kind)

@@ -7,8 +7,9 @@ from queue import SimpleQueue
 from rankguard import _reasons as reasons
 from rankguard._call import Call, LayOut, Parts, tensors_of
 from rankguard._chaos import selection
-from rankguard._intercept.devices import capturing_graph
+from rankguard._intercept.devices import capturing_anywhere, capturing_graph
 from rankguard._intercept.launch import Launch
+from rankguard._intercept.rules import GLOO
 from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.windows import estimating_time, inside_window
 from rankguard._intercept.work import raw_is_completed
@@ -25,12 +26,13 @@ from rankguard._site import UNKNOWN_SITE
 
 # A few calls whose handles were dropped may be meant to be completed by a barrier.
 _KEPT_FOR_A_BARRIER = 16
+_UNREADABLE = reasons.INPUT_IN_FLIGHT, reasons.GRAPH_CAPTURE
 
 
 def launch_call(
     entry: InFlight, call: Call, lay_out: LayOut, launch: Launch, job: Job, in_flight: CallsInFlight
 ) -> bool:
-    """Launch and count `call`, and fill in `entry`. Returns whether the backend is running it."""
+    """Launch and count `call`, and fill in `entry`. Returns whether to watch for its completion."""
     state, audit, fault = entry.state, job.audit, None
     with state.lock:
         deferred = reason_nothing_runs(call, state)
@@ -45,7 +47,7 @@ def launch_call(
         steps = steps or state.trace.steps.unknown(call.op.name)
         if deferred and not takes_a_number(deferred, state):
             steps = ()
-        stream = 0 if entry.stream is None else hash(entry.stream)
+        stream = stream_id(call, state)
         entry.work = state.launch(launch, steps, stream, record := entry.record, doubt)
         if record is not None and audit is not None:
             audit.admit(record)
@@ -56,9 +58,11 @@ def launch_call(
     if fault is not None:  # It is ours to report only now that torch has accepted the call.
         log_internal_error(fault)
         entry.drop_outputs(reasons.INTERNAL_ERROR)
+    elif doubt == reasons.INACTIVE and state.refusal is None:
+        job.warn_only_paired(state, call.op.name, call.site)
     elif doubt == reasons.INACTIVE:
         job.warn_inactive(state, call.op.name, call.site)
-    return not deferred
+    return not deferred and (state.rules.checks_slots or entry.fuzz_tally is not None)
 
 
 def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
@@ -66,6 +70,10 @@ def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
     if state.on_device and inside_window():
         return reasons.COALESCING
     return reasons.GRAPH_CAPTURE if capturing_graph(call.device_type) else None
+
+
+def stream_id(call: Call, state: GroupState) -> int:
+    return hash(current_stream(call.device)) if state.on_device else 0
 
 
 def takes_a_number(deferred: str, state: GroupState) -> bool:
@@ -86,25 +94,40 @@ def _prepare(
     with no_torch_modes():
         outputs, inputs = lay_out(state.group.size)
         call.outputs = outputs if call.blocking else [chunks.detached() for chunks in outputs]
-        if state.on_device:
-            entry.stream = current_stream(call.device)
-        clash = _settle_overlaps(entry, inputs, in_flight) if in_flight.by_work else None
-        doubt = doubt or _open_record(entry, call, inputs, job, clash)
+        call.on_device = state.on_device or call.device_type != "cpu"
+        if state.rules.checks_slots:
+            if state.on_device:
+                entry.stream = current_stream(call.device)
+            clash = None
+            if call.on_device and capturing_anywhere(call.device_type):
+                clash = _spoil_overlaps(entry, in_flight)
+            elif in_flight.by_work:
+                clash = _settle_overlaps(entry, inputs, in_flight)
+            doubt = doubt or _open_record(entry, call, inputs, job, clash)
+        elif doubt is None:  # The plan's sizes serve for pairing.
+            entry.plan, doubt = state.plans.plan_for(call, inputs), reasons.INACTIVE
         if job.injector is not None and family == "gather" and outputs:
             _plan_chaos(entry, call, job)
     return doubt
 
 
+def _spoil_overlaps(entry: InFlight, in_flight: CallsInFlight) -> str:
+    """Like `_settle_overlaps`, for a call that runs while some other stream is being captured."""
+    for earlier in in_flight.writing(entry.written):
+        earlier.drop_outputs(reasons.OUTPUT_GONE)
+    return reasons.GRAPH_CAPTURE
+
+
 def _settle_overlaps(entry: InFlight, inputs: Parts, in_flight: CallsInFlight) -> str | None:
     """Deal with earlier calls that write this one's memory. Returns how they spoil its check."""
-    if entry.state.on_device or len(in_flight.by_work) > _KEPT_FOR_A_BARRIER:
+    if entry.call.on_device or len(in_flight.by_work) > _KEPT_FOR_A_BARRIER:
         in_flight.sweep_if_cheap()  # A GPU's memory is too dear to hold.
     writers = in_flight.writing(tensors_of(inputs))
     clash = None if all(raw_is_completed(w.work) for w in writers) else reasons.INPUT_IN_FLIGHT
     for earlier in in_flight.writing(entry.written):
         earlier.drop_outputs(reasons.OUTPUT_GONE)
         # Gloo runs two calls at once, so the earlier one may be the last to write.
-        if entry.state.kind == "gloo" and not raw_is_completed(earlier.work):
+        if entry.state.kind == GLOO and not raw_is_completed(earlier.work):
             clash = clash or reasons.OUTPUT_GONE
     return clash
 
@@ -118,16 +141,16 @@ def _open_record(
         return reasons.OVER_BUDGET
     plan = entry.plan = state.plans.plan_for(call, inputs)
     record = Record(plan, state.launched + 1)
-    is_readable = plan.input_is_whole and doubt != reasons.INPUT_IN_FLIGHT
+    is_readable = plan.input_is_whole and doubt not in _UNREADABLE
     if call.route.pattern.reduces:
         receivers = sampled_receivers(record.number, state.group.size, job.world_size)
         if not receivers:
             return reasons.NOT_SAMPLED
         if is_readable:
-            record.sent = read_samples(inputs, receivers, state.on_device)
+            record.sent = read_samples(inputs, receivers, call.on_device)
         doubt = doubt or (None if state.group.rank in receivers else reasons.NOT_SAMPLED)
     elif is_readable:
-        record.sent = read_digests(inputs, state.on_device)
+        record.sent = read_digests(inputs, call.on_device)
     if reporter.settings.waits_at_each_call:
         record.waiter = SimpleQueue()
     entry.record, entry.is_counted, plan.tally.seen = record, True, plan.tally.seen + 1

@@ -16,7 +16,7 @@ from rankguard._chaos.observations import start_observing
 from rankguard._checks.rank_order import check_group_order, check_mesh_order
 from rankguard._finding import Problem
 from rankguard._intercept import backends
-from rankguard._intercept.devices import capturing_graph
+from rankguard._intercept.devices import capturing_anywhere
 from rankguard._intercept.groups import can_keep_rank_order
 from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.threads import means_lost_contact
@@ -116,10 +116,12 @@ class Lifecycle:
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
     def settle(self) -> None:
-        """Wait for the verdicts that are due, without waiting for a device or a late rank."""
+        """Wait for the verdicts that are due, without waiting for a late rank or for NCCL."""
         job, batched = self._calls.job, reporter.settings.batch > 1
         with log_internal_errors:
-            self._sweep()
+            if self._sweep() and not batched:
+                for download in filter(None, [state.last_download for state in job.states()]):
+                    download.wait()
             if job.audit is not None:
                 through = {s: s.batch_end if batched else s.launched for s in job.states()}
                 job.audit.settle(through, pairs=not batched)
@@ -184,7 +186,7 @@ class Lifecycle:
 
     def _sweep(self) -> bool:
         """Returns False, having done nothing, while a graph is being captured."""
-        if capturing_graph("cuda" if torch.cuda.is_initialized() else "cpu"):
+        if capturing_anywhere("cuda" if torch.cuda.is_initialized() else "cpu"):
             return False
         with no_torch_modes():
             self._calls.in_flight.sweep()

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from rankguard._call import Call, Group, Op, Parts, Route
 from rankguard._checks.aliasing import find_aliased_slots
-from rankguard._context import current_label, current_module
+from rankguard._context import current_module
+from rankguard._intercept.backward import label_of_call
 from rankguard._journal.meta import TensorMeta, metas_of, shortened
 from rankguard._journal.samples import RECEIVERS, Precision, precisions_of
 from rankguard._reporting.ledger import Tally
@@ -30,7 +31,7 @@ class Plan:
     tally: Tally
     input_metas: tuple[TensorMeta, ...]  # One, or one for each receiver of a dealt call.
     slot_metas: tuple[TensorMeta, ...]  # How this rank reads each slot.
-    label: str = ""
+    label: str | None = ""  # None if the thread that made the call cannot know it.
     module: str = ""
     reduce_op: str = ""
     strided_inputs: tuple[int, ...] = ()  # The chunks and the slots that are not contiguous.
@@ -38,6 +39,8 @@ class Plan:
     aliased: str | None = None  # Which slots share memory, in words.
     precisions: Sequence[Precision] = ()  # For a reduce-scatter: of each sampled position.
     parts: int = 1
+    is_ragged: bool = False  # Its chunks or slots differ in shape.
+    on_device: bool = False  # Whether it is read there, by the device's digest.
 
     @cached_property
     def form(self) -> tuple[str, int]:
@@ -89,7 +92,7 @@ class Plans:
         self._plans: dict[Hashable, Plan] = {}
 
     def plan_for(self, call: Call, inputs: Parts) -> Plan:
-        label, module, outputs = current_label.get(), current_module.get(), call.outputs
+        label, module, outputs = label_of_call(), current_module.get(), call.outputs
         aliased = None if call.route.pattern.reduces else find_aliased_slots(outputs)
         key: list[Hashable] = [call.site, call.op.name, call.route, call.reduce_op, label, module]
         for chunks in (*inputs, *outputs):
@@ -97,7 +100,7 @@ class Plans:
                 key += chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else chunks.shapes
             else:
                 key += *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], chunks.shapes
-        plan = self._plans.get(frozen := (*key, len(inputs), aliased))
+        plan = self._plans.get(frozen := (*key, len(inputs), aliased, call.on_device))
         if plan is None:
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
@@ -107,7 +110,7 @@ class Plans:
 
 
 def _make_plan(
-    call: Call, inputs: Parts, group: Group, label: str, module: str, aliased: str | None
+    call: Call, inputs: Parts, group: Group, label: str | None, module: str, aliased: str | None
 ) -> Plan:
     pattern = call.route.pattern
     input_metas, slot_metas = metas_of(inputs), metas_of(call.outputs)
@@ -126,7 +129,7 @@ def _make_plan(
         reporter.tally_for(group.name, call.site, call.op.name),
         input_metas,
         slot_metas,
-        shortened(label),
+        label and shortened(label),
         shortened(module),
         call.reduce_op,
         strided_inputs,
@@ -134,6 +137,8 @@ def _make_plan(
         aliased,
         precisions_of(call.outputs) if pattern.reduces else (),
         len(inputs),
+        any(len(set(chunks.shapes)) > 1 for chunks in (*inputs, *call.outputs)),
+        call.on_device,
     )
 
 

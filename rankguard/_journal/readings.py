@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rankguard._call import Parts
-from rankguard._journal.device_digest import device_digests
-from rankguard._journal.host_digest import as_bytes, host_digests, memory_of
+from rankguard._digests.device import device_digests
+from rankguard._digests.host import as_bytes, host_digests, memory_of
 from rankguard._journal.record import Reading
 from rankguard._journal.samples import take_samples
 

@@ -10,8 +10,7 @@ from rankguard import _reasons as reasons
 from rankguard._call import MONITORED_BARRIER, Call, Op
 from rankguard._intercept.launch import Launch
 from rankguard._journal.group import GroupState
-from rankguard._journal.launch import reason_nothing_runs, takes_a_number
-from rankguard._journal.readings import current_stream
+from rankguard._journal.launch import reason_nothing_runs, stream_id, takes_a_number
 from rankguard._journal.steps import Step
 from rankguard._reporting.internal_errors import log_internal_error
 from rankguard._reporting.reporter import reporter
@@ -39,8 +38,7 @@ def launch_without_slots(
         reporter.count_unverified(state.group.name, call.site, call.op.name, reasons.INTERNAL_ERROR)
         log_internal_error(error)
     else:
-        stream = hash(current_stream(call.device)) if state.on_device else 0
-        launch_in_trace(call.op, steps, launch, state, stream)
+        launch_in_trace(call.op, steps, launch, state, stream_id(call, state))
 
 
 def launch_in_trace(

@@ -18,10 +18,11 @@ from rankguard._call import (
     Call,
     Group,
 )
-from rankguard._context import current_label, current_module, unguarded
+from rankguard._context import current_module, unguarded
 from rankguard._description import ANY_SOURCE, Description
+from rankguard._intercept.backward import label_of_call
+from rankguard._intercept.rules import Rules
 from rankguard._intercept.runtime import no_function_modes
-from rankguard._intercept.threads import is_foreign_thread
 from rankguard._journal.meta import meta_of, shortened
 from rankguard._journal.plan import Plan
 from rankguard._reporting.last_calls import fitted
@@ -56,14 +57,12 @@ def make_step(call: Description, rank: int = 0, tally: Tally | None = None) -> S
 class Steps:
     """A bounded cache of one group's steps. A call has several if its backend runs it as such."""
 
-    def __init__(self, group: Group, key: str, kind: str) -> None:
-        self._group, self._key, self._kind = group, key, kind
+    def __init__(self, group: Group, key: str, rules: Rules) -> None:
+        self._group, self._key, self._rules = group, key, rules
         self._cache: dict[Hashable, tuple[Step, ...]] = {}
 
     def without_slots(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[Step, ...]:
-        label: str | None = current_label.get()
-        if not label and is_foreign_thread():
-            label = None
+        label = label_of_call()
         with no_function_modes():
             layouts = [(t.dtype, t.shape, t.is_sparse) for t in tensors]
         how = call.route, call.reduce_op, call.blocking, call.tag % _TAGS_TOLD_APART
@@ -80,7 +79,7 @@ class Steps:
             return steps
         described = self._outline(call)
         # Gloo runs a coalesced reduce-scatter as several too, which a peer may make one by one.
-        if call.parts > 1 and (self._kind == "nccl" or call.route.pattern is REDUCE_SCATTER):
+        if call.parts > 1 and (self._rules.on_stream or call.route.pattern is REDUCE_SCATTER):
             return self._keep(key, (make_step(described),) * call.parts)
         return self._keep(key, (make_step(_measured(described, plan) if plan else described),))
 
@@ -110,7 +109,7 @@ class Steps:
             call.blocking or site.blocks,
             site.by_ddp,
             root if pattern.rooted else None,
-            0 if self._kind == "nccl" else call.tag % _TAGS_TOLD_APART,  # NCCL ignores tags.
+            call.tag % _TAGS_TOLD_APART if self._rules.matches_tags else 0,
             call.reduce_op,
             label=None if site.shadows else "",
         )
@@ -122,7 +121,7 @@ class Steps:
             tally = reporter.tally_for(group.name, call.site, call.op.name)
             label = None if label is None or call.site.shadows else shortened(label)
             described = described._replace(label=label, module=shortened(current_module.get()))
-        parts = [[layout] for layout in layouts] if self._kind == "nccl" else [layouts]
+        parts = [[layout] for layout in layouts] if self._rules.on_stream else [layouts]
         first, *rest = [_sized(described, part) for part in parts or [[]]]
         rank = group.global_ranks[group.rank]
         return make_step(first, rank, tally), *[make_step(part, rank) for part in rest]

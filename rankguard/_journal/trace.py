@@ -6,7 +6,9 @@ from collections import Counter, deque
 
 from rankguard import _reasons as reasons
 from rankguard._call import Group
+from rankguard._intercept.backward import program_thread
 from rankguard._intercept.launch import Launch
+from rankguard._intercept.rules import Rules
 from rankguard._journal.steps import Step, Steps
 from rankguard._reporting.internal_errors import reason_for
 from rankguard._reporting.last_calls import LastCalls
@@ -20,9 +22,9 @@ _ONLY_UNPAIRED = reasons.AFTER_MISMATCH, reasons.OVER_BUDGET, reasons.STORE_GONE
 class Trace:
     """The program's threads write it, and the audit reads it."""
 
-    def __init__(self, group: Group, key: str, kind: str, last_calls: LastCalls | None) -> None:
+    def __init__(self, group: Group, key: str, rules: Rules, last_calls: LastCalls | None) -> None:
         self.key = key
-        self.steps = Steps(group, key, kind)
+        self.steps = Steps(group, key, rules)
         self.untaken: deque[Step] = deque()  # For the audit.
         self.launched = 0
         self.begun = 0  # It runs ahead of `launched` during a launch, which may block.
@@ -46,11 +48,13 @@ class Trace:
         if tally is not None:
             tally.seen += 1
         try:
-            self._launching = True
+            self._launching, thread = True, program_thread()
             for step in steps:
                 number += 1
                 if last_calls is not None:
-                    places.append(last_calls.write(step.text, step.checksum, number, stream))
+                    places.append(
+                        last_calls.write(step.text, step.checksum, number, thread, stream)
+                    )
             self.begun = number
             launch()
             if number - self.paired > MOST_UNPAIRED:
@@ -77,7 +81,8 @@ class Trace:
             return
         self.messages[step.channel] += 1
         self.messages_begun += 1
-        at = last_calls.write(step.text, step.checksum, self.messages[step.channel], stream)
+        number = self.messages[step.channel]
+        at = last_calls.write(step.text, step.checksum, number, program_thread(), stream)
         try:
             launch()
         except Exception:

@@ -15,7 +15,6 @@ import os
 import struct
 import time
 from collections.abc import Iterator
-from threading import get_ident
 from typing import BinaryIO
 
 from xxhash import xxh3_64_intdigest
@@ -75,11 +74,13 @@ class LastCalls:
             return
         self.remove()
 
-    def write(self, text: bytes, checksum: int, number: int, stream: int = 0) -> int:
+    def write(
+        self, text: bytes, checksum: int, number: int, thread: int = 0, stream: int = 0
+    ) -> int:
         """Returns the call's place, for `erase`."""
         serial = self._next_serial()
         at, checksum = serial % MOST_CALLS * _SLOT_BYTES, checksum ^ serial << 16 ^ number
-        data = _HEAD.pack(serial, number, get_ident(), stream, checksum, len(text)) + text
+        data = _HEAD.pack(serial, number, thread, stream, checksum, len(text)) + text
         self._memory[at : at + len(data)] = data
         return at
 

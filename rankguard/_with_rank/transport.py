@@ -11,10 +11,10 @@ import torch.distributed as dist
 from rankguard import _reasons as reasons
 from rankguard._call import Group
 from rankguard._context import holding, unguarded
+from rankguard._digests.host import as_bytes
 from rankguard._finding import Problem, error_for
 from rankguard._intercept import backends
 from rankguard._intercept.sites import find_site
-from rankguard._journal.host_digest import as_bytes
 from rankguard._reporting.reporter import reporter
 from rankguard._text import first_few
 from rankguard._with_rank.envelope import Envelope, aligned, pack, slots_by_rank, unpack

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from array import array
-from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 import torch
@@ -44,7 +42,7 @@ def host_digests(parts: Parts) -> bytes:
         return xxh3_64_digest(memory)
     if chunks.even and (step := len(memory) // count):
         return b"".join([xxh3_64_digest(memory[i : i + step]) for i in range(0, len(memory), step)])
-    ends = accumulate((math.prod(shape) * whole.itemsize for shape in chunks.shapes), initial=0)
+    ends = accumulate(chunks.sizes_in_bytes(), initial=0)
     return b"".join([xxh3_64_digest(memory[start:end]) for start, end in pairwise(ends)])
 
 
@@ -52,7 +50,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
     if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is not torch.bool:
         return xxh3_64_digest(memory_of(tensor))
     state = xxh3_64()
-    for block in _blocks(tensor.detach()):
+    for block in blocks_of(tensor.detach(), _BLOCK_BYTES):
         # A copy may turn any true byte into 1, as in a gather of an uninitialised mask.
         values = block.view(torch.uint8) != 0 if block.dtype is torch.bool else block
         plain = values.cpu().contiguous()
@@ -60,12 +58,11 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return state.digest()
 
 
-def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def blocks_of(tensor: torch.Tensor, most_bytes: int) -> list[torch.Tensor]:
     """The tensor in logical order, in pieces small enough to copy."""
-    if tensor.nbytes <= _BLOCK_BYTES:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _blocks(tensor[0])
-    else:
-        for piece in tensor.split(max(len(tensor) * _BLOCK_BYTES // tensor.nbytes, 1)):
-            yield from _blocks(piece)
+    if tensor.nbytes <= most_bytes:
+        return [tensor]
+    if len(tensor) == 1:
+        return blocks_of(tensor[0], most_bytes)
+    pieces = tensor.split(max(len(tensor) * most_bytes // tensor.nbytes, 1))
+    return [block for piece in pieces for block in blocks_of(piece, most_bytes)]

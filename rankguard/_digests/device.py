@@ -1,0 +1,76 @@
+"""Digests on the tensor's own device: by Triton where it passes a self-test, or by torch ops.
+
+Both give the same bits on every device, so the ranks of one job may choose differently.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from rankguard._call import Chunks, Parts, require_memory
+from rankguard._digests.torch_ops import TILE_BYTES, digests_by_torch_ops, keys_and_weights, mix
+from rankguard._reporting import log
+from rankguard._signals import is_interruption
+
+Digester = Callable[[Chunks], torch.Tensor]
+
+_PART_WEIGHT = 0x2545F4914F6CDD1D
+
+
+def device_digests(parts: Parts) -> torch.Tensor:
+    """One int64 for each peer, over its chunk in every part, on the current stream.
+
+    The host does not wait for that stream. The first use of a device runs the self-test.
+    """
+    # A kernel that is given a wrong address would end the program, where torch only raises.
+    require_memory(parts)
+    digests = _digests(parts[0])
+    for chunks in parts[1:]:
+        digests = torch.add(_digests(chunks), digests, alpha=_PART_WEIGHT)
+    return digests
+
+
+def _digests(chunks: Chunks) -> torch.Tensor:
+    device = chunks.tensors[0].device
+    unfit = [t for t in chunks.tensors if not t.is_contiguous() or t.device != device]
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        digester = digester_for(device)
+        return digests_by_torch_ops(chunks) if unfit else digester(chunks)
+
+
+@cache
+def digester_for(device: torch.device) -> Digester:
+    """The first call for a device blocks the host, and must not fall inside a graph capture."""
+    module = torch.get_device_module(device)
+    # The current stream may be waiting for peers that wait for this host.
+    with module.stream(module.Stream(device)):
+        keys_and_weights(device)
+        if device.type != ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"):
+            return digests_by_torch_ops
+        try:
+            from rankguard._digests.triton_kernel import digests_by_triton
+
+            _require_the_same_bits(digests_by_triton, device)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
+            log.notice("slow_digest", f"digests on {device} are slower without Triton ({cause})")
+            return digests_by_torch_ops
+    return digests_by_triton
+
+
+def _require_the_same_bits(digester: Digester, device: torch.device) -> None:
+    length = 2 * TILE_BYTES + 3  # So each of four chunks in a row is aligned in another way.
+    data = (mix(torch.arange(4 * length, device=device)) % 256).to(torch.uint8)
+    samples = [
+        Chunks([data], ((length,),) * 4, packed=True, even=True),
+        Chunks([data.view(torch.bool)], ((1,), (0,), (4 * length - 1,)), packed=True),
+    ]
+    for sample in samples:
+        if not torch.equal(digester(sample), digests_by_torch_ops(sample)):
+            raise ArithmeticError("the kernel failed its self-test")
