@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -32,17 +33,15 @@ from rankguard._digests.host import host_digests
 from rankguard._intercept.ops import OPS
 from rankguard._intercept.store_socket import StoreSocket
 from rankguard._journal.plan import Plans
+from rankguard._journal.samples import take_samples
 from rankguard._text import byte_size
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.counting import counting
 from tests.jobs import serve_store
 from tests.simulation import World
+from tests.timing import GUARDS, checked, interleaved
 
-GUARDS = {
-    "log": {},
-    "raise": {"action": "raise"},
-    "raise, batch=64": {"action": "raise", "batch": 64},
-}
 PARTS = {}
 
 
@@ -103,35 +102,6 @@ def on_ranks(size, program):
 def show(*cells):
     if not dist.is_initialized() or dist.get_rank() == 0:
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def checked():
-    stats = rankguard.stats()
-    return stats.verified + stats.paired
-
-
-def interleaved(variants, calls, rounds):
-    """The first variant's median seconds for a call, and the others' median ratios to it."""
-    times = {name: [] for name in variants}
-    for turn in range(rounds):
-        names = list(variants)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            if name in GUARDS:
-                rankguard.enable(**GUARDS[name])
-            variants[name]()
-            dist.barrier()
-            before, started = checked(), time.perf_counter()
-            for _ in range(calls):
-                variants[name]()
-            rankguard.flush()
-            times[name].append((time.perf_counter() - started) / calls)
-            assert checked() - before >= calls * (name in GUARDS)
-            rankguard.disable()
-    plain, *others = times.values()
-    ratios = (
-        statistics.median(t / p for t, p in zip(other, plain, strict=True)) for other in others
-    )
-    return statistics.median(plain), [f"{ratio:.2f}" for ratio in ratios]
 
 
 def prepend_and_sort(mine):
@@ -355,23 +325,37 @@ def slots(rounds):
 
 @part
 def digests(rounds):
+    data = torch.rand(8, 2 << 20)
+    parts, target = OPS["_allgather_base_"].layout(data, data[0], (), 8)[0], data.clone()
+    copy = best_seconds(lambda: target.copy_(data), rounds)
     show("Digest of 64 MiB", "Time", "Ratio to a copy")
-    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        data = torch.rand(8, 2 << 20, device=device)
-        parts, target = OPS["_allgather_base_"].layout(data, data[0], (), 8)[0], data.clone()
-        functions = {"copy": lambda data=data, target=target: target.copy_(data)}
-        functions["xxh3"] = lambda parts=parts: host_digests(parts)
-        functions["torch ops"] = lambda parts=parts: device_digests(parts)
-        wait = torch.get_device_module(device).synchronize
-        times = {
-            n: best_seconds(lambda f=f, w=wait: (f(), w()), rounds) for n, f in functions.items()
-        }
-        for name in ("xxh3", "torch ops"):
-            show(
-                f"{name} on {device}",
-                f"{times[name] * 1e3:.1f} ms",
-                f"{times[name] / times['copy']:.1f}",
-            )
+    for name, digest in (("xxh3", host_digests), ("torch ops", device_digests)):
+        seconds = best_seconds(partial(digest, parts), rounds)
+        show(name, f"{seconds * 1e3:.1f} ms", f"{seconds / copy:.1f}")
+
+
+@part
+def launches(rounds):
+    """What a call among 8 ranks would run on a GPU. With TRITON_INTERPRET=1, by Triton."""
+    show("Call", "Input and output", "Kernels", "Of them Triton's", "Bytes read", "In passes")
+    gather, scatter = OPS["_allgather_base_"].layout, OPS["_reduce_scatter_base_"].layout
+    even, odd = (torch.ones(8, length, dtype=torch.bfloat16) for length in (1 << 21, (1 << 21) + 1))
+    calls = {
+        "Flat gather": gather(even, even[0], (), 8),
+        "Flat gather, odd length": gather(odd, odd[1], (), 8),
+        "Gather into a list": OPS["allgather_"].layout([list(even)], [even[0]], (), 8),
+        "All-to-all": OPS["alltoall_base_"].layout(even, even, ((), ()), 8),
+        "Reduce-scatter": scatter(even[0], even, (), 8),
+    }
+    device_digests(gather(even[:, :1].clone(), even[0, :1], (), 8)[1])  # The self-test.
+    for name, sides in calls.items():
+        with counting() as counts:
+            for parts in sides:
+                chunks = range(len(parts[0].shapes))
+                take_samples(parts, chunks) if name == "Reduce-scatter" else device_digests(parts)
+        nbytes = sum(sum(chunks.sizes_in_bytes()) for [chunks] in sides)
+        cells = counts.launches, counts.kernels.count("digest"), f"{counts.bytes_read:,}"
+        show(name, f"{nbytes:,}", *cells, f"{counts.bytes_read / nbytes:.2f}")
 
 
 @part

@@ -24,6 +24,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def compiled_stand_in():
+    from tests import stand_in
+
+    if reason := stand_in.reason_not_to_build():
+        pytest.skip(reason)
+    return stand_in.load()
+
+
 @pytest.fixture
 def store_server():
     """A store that outlives the jobs that use it, as torchrun's does."""

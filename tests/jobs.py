@@ -27,7 +27,7 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main as cli
-from tests import faults
+from tests import faults, stand_in
 from tests.versions import STORE_TAKES_A_SOCKET
 
 ROOT = Path(__file__).parent.parent
@@ -100,6 +100,7 @@ def run_job(
     unguarded=(),
     init=True,
     backend="gloo",
+    like=None,
     store="tcp",
     timeout=60,
     dying=(),
@@ -109,6 +110,7 @@ def run_job(
 ):
     """Runs `program(rank)` on forked ranks. With `init=False` it is `program(rank, start)`.
 
+    With `like`, the backend is the compiled stand-in, under that name.
     `env` may be a function of the rank. Ranks in `dying` may end without a result.
     A job that is meant to hang is killed `linger` seconds after some rank has logged `until`.
     """
@@ -132,7 +134,9 @@ def run_job(
             if "store" not in options:
                 options["store"] = STORES[store](Path(folder, f"store{len(starts)}"), rank, size)
             options = {"timeout": timedelta(seconds=2 * timeout), "backend": backend, **options}
-            if fault == "miswired":
+            if like is not None:
+                options["backend"] = stand_in.register(like, wiring if fault else None)
+            elif fault == "miswired":
                 faults.register_miswired(wiring)
                 options["backend"] = "miswired"
             dist.init_process_group(rank=rank, world_size=size, **options)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import _collective_utils
 
 import rankguard
-from rankguard._intercept import windows
+from rankguard._intercept import kernels, windows
 from rankguard._intercept.work import raw_wait
 from rankguard._journal import readings
 from rankguard._reporting.reporter import reporter
@@ -32,6 +32,10 @@ class SlowDevice:
     def synchronize(self):
         self.host_syncs += 1
         self.catch_up()
+
+
+def scatter_sum(rows):
+    dist.reduce_scatter_tensor(rows[0].clone(), rows[:2].reshape(-1))
 
 
 def test_under_log_the_host_never_waits_and_the_audit_judges_once_the_device_delivers():
@@ -178,3 +182,73 @@ def test_a_receive_says_nothing_about_the_collectives_around_it():
         receiving.wait()
 
     assert_clean(run_job(program, env=ACCELERATOR_PATH, timeout=20), verified=1)
+
+
+@pytest.mark.parametrize("call", [routes.flat, routes.as_list, scatter_sum])
+def test_a_quantized_tensor_gets_torchs_own_answer(call):
+    def program(rank):
+        routes.empty_slots = lambda mine, group=None: [mine.clone(), mine.clone()]
+        with pytest.raises(NotImplementedError, match="Quantized"):
+            call(torch.quantize_per_tensor(payload(rank), 0.5, 0, torch.qint8))
+        routes.flat(payload(rank))
+
+    assert_clean(run_job(program, env=ACCELERATOR_PATH), 1, {"torch raised an error": 1})
+
+
+def as_if_on_a_gpu():
+    """From now on the guard takes this rank's tensors for CUDA's. Gloo serves both."""
+    kernels._CPU = torch.device("cpu"), "cuda"
+    torch.cuda.is_current_stream_capturing = bool
+    return SlowDevice()
+
+
+@pytest.mark.parametrize("fault", [None, "large"])
+def test_gloo_on_a_gpu_costs_no_host_sync_until_the_program_asks_for_verdicts(fault):
+    def program(rank):
+        device = as_if_on_a_gpu()
+        routes.flat(torch.rand(3 << 18) + rank)
+        routes.awaited(payload(rank))
+        during = device.host_syncs
+        return during, rankguard.stats().verified, device.host_syncs
+
+    for rank in run_job(program, 3, fault=fault):
+        assert rank.value == (0, 2, 1)
+        assert rank.kinds == ["order_mismatch"] * 2 * bool(fault)
+
+
+def test_gloo_may_have_a_gpus_tensors_on_one_rank_and_the_cpus_on_another():
+    def program(rank):
+        if rank == 0:
+            as_if_on_a_gpu()
+        rows = torch.rand(2, 64)
+        routes.flat(payload(rank))
+        dist.scatter(torch.empty(64), None if rank else list(rows))
+        dist.all_to_all_single(torch.empty_like(rows), rows)
+        scatter_sum(rows)  # Samples are the same everywhere.
+
+    on_gpu, on_cpu = run_job(program, env=RAISE)
+    assert_clean([on_gpu], 2, {"some ranks gave CPU tensors and others not": 2})
+    assert_clean([on_cpu], 1, {"some ranks gave CPU tensors and others not": 3})
+
+
+def test_no_thread_touches_the_device_while_a_graph_is_captured_on_any():
+    def program(rank, start):
+        graphs = torch.cuda.CUDAGraph
+        graphs.capture_begin = graphs.capture_end = lambda graph: None  # They need a GPU.
+        rankguard.enable()
+        start()
+        earlier = dist.all_gather(routes.empty_slots(payload(rank)), payload(rank), async_op=True)
+        digests, readings.device_digests = readings.device_digests, None
+        graphs.capture_begin(graph := torch.ones(1))
+        earlier.wait()
+        order = routes.senders(routes.flat(payload(rank)))
+        dist.barrier()
+        rankguard.flush()
+        graphs.capture_end(graph)
+        readings.device_digests = digests
+        routes.flat(payload(rank))
+        return order
+
+    ranks = run_job(program, init=False, unguarded=(0, 1), env=ACCELERATOR_PATH | RAISE)
+    assert_clean(ranks, 1, {"graph capture": 2})
+    assert (ranks[0].value, ranks[0].stats.paired) == ((0, 1), 1)

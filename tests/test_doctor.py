@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from rankguard._doctor.launch import _slurm_variables
-from tests import faults
+from tests import faults, stand_in
 from tests.jobs import (
     LARGE,
     RAISE,
@@ -140,6 +141,52 @@ def test_under_srun_it_takes_its_place_from_slurm(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", value)
     found = _slurm_variables()
     assert [found[name] for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["9", "16", "gpu07"]
+
+
+def doctor_with_gpus(seen, hostid=lambda rank: "host"):
+    """`seen(rank)` names the GPUs that a rank sees. Each returns its status and its GPU."""
+
+    def program(rank):
+        gpus, chosen, new_group = seen(rank), [], dist.new_group
+        dist.is_nccl_available, torch.cuda.device_count = lambda: True, lambda: len(gpus)
+        torch.cuda.set_device = chosen.append
+        torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=gpus[index])
+        nccl = stand_in.register()
+        dist.new_group = lambda ranks, timeout, backend, **options: new_group(
+            ranks, timeout, backend and nccl, **options
+        )
+        return main(["doctor", "--max-bytes", "64"]), chosen
+
+    return run_job(program, env=lambda rank: {"LOCAL_RANK": str(rank), "NCCL_HOSTID": hostid(rank)})
+
+
+@pytest.mark.usefixtures("compiled_stand_in")
+@pytest.mark.parametrize(
+    ("seen", "hostid", "chosen"),
+    [
+        pytest.param(lambda rank: "AB", lambda rank: "host", [1], id="all see all"),
+        pytest.param(lambda rank: "AB"[rank], lambda rank: "host", [0], id="gpus-per-task=1"),
+        pytest.param(lambda rank: "A", str, [0], id="NCCL_HOSTID"),
+    ],
+)
+def test_nccl_is_tested_wherever_each_rank_has_a_gpu_of_its_own(seen, hostid, chosen):
+    first, second = doctor_with_gpus(seen, hostid)
+    assert (first.value, second.value) == ((0, [0]), (0, chosen))
+    assert "world on nccl, global ranks [0, 1]" in first.stdout
+
+
+@pytest.mark.usefixtures("compiled_stand_in")
+@pytest.mark.parametrize(
+    ("seen", "status"), [(lambda rank: "A", 2), (lambda rank: "A"[rank:], 2), (lambda rank: "", 0)]
+)
+def test_a_doctor_that_sees_gpus_and_tests_none_gives_no_verdict(seen, status):
+    ranks = doctor_with_gpus(seen)
+    assert [rank.value[0] for rank in ranks] == [status] * 2
+    assert "NCCL skipped" in ranks[0].stdout
+    assert ("No verdict" in ranks[0].stdout, "Passed" in ranks[0].stdout) == (
+        status == 2,
+        not status,
+    )
 
 
 def test_two_nodes_pass_the_doctor_and_a_misorder_across_them_has_the_right_ranks(tmp_path):

@@ -2,11 +2,10 @@
 
 import itertools
 import resource
-from array import array
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rankguard._audit.tags import deal, make_tag
@@ -14,8 +13,6 @@ from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.selection import permutation
 from rankguard._checks.verdict import judge
-from rankguard._digests.device import device_digests
-from rankguard._digests.host import host_digests
 from rankguard._journal.samples import RECEIVERS, sampled_receivers
 from rankguard._overlap import find_overlap
 from rankguard._reorder import inverse, reorder
@@ -23,23 +20,11 @@ from rankguard._text import ranges
 from tests.jobs import run_job
 from tests.simulation import packed, plan_of
 
-DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8])
 orders = st.integers(2, 40).flatmap(lambda size: st.permutations(range(size)))
 
 
 def listed(*tensors):
     return [Chunks(tensors, [tensor.shape for tensor in tensors])]
-
-
-def on_device(parts):
-    return device_digests(parts).tolist()
-
-
-def on_host(parts):
-    return array("Q", host_digests(parts)).tolist()
-
-
-both_digests = pytest.mark.parametrize("digests", [on_host, on_device])
 
 
 def verdict_on(sent, held, pattern=ALL_GATHER, rank=0):
@@ -90,80 +75,6 @@ def test_a_reduce_scatter_in_any_loop_is_sampled_at_every_receiver_in_turn(size,
     assert {len(receivers) for receivers in samples} <= {0, min(size, RECEIVERS)}
     assert set().union(*samples) == set(range(size))
     assert size * groups > 16 or all(samples)
-
-
-@st.composite
-def vectors(draw):
-    """Mostly zeros and small numbers: the hard case for a cheap digest."""
-    numbers = st.sampled_from([0, 0, 0, 1, -1, 2, -2, 4, 64]) | st.integers(-100, 100)
-    return torch.tensor(draw(st.lists(numbers, min_size=2, max_size=70))).to(draw(DTYPES))
-
-
-def assert_told_apart(digests, before, after):
-    assume(not torch.equal(before.view(torch.uint8), after.view(torch.uint8)))
-    first, second, again = digests(listed(before, after, before.clone()))
-    assert first != second
-    assert first == again
-
-
-@both_digests
-@given(vectors(), st.data())
-def test_a_digest_tells_swapped_elements_and_blocks_apart(digests, before, data):
-    width = data.draw(st.integers(1, len(before) // 2))
-    left = data.draw(st.integers(0, len(before) - 2 * width))
-    right = data.draw(st.integers(left + width, len(before) - width))
-    after = before.clone()
-    after[left : left + width] = before[right : right + width]
-    after[right : right + width] = before[left : left + width]
-    assert_told_apart(digests, before, after)
-
-
-@both_digests
-@given(vectors(), st.data())
-def test_a_digest_tells_sign_flips_apart(digests, before, data):
-    after = before.clone()
-    after[list(data.draw(st.sets(st.integers(0, len(before) - 1), min_size=1)))] *= -1
-    assert_told_apart(digests, before, after)
-
-
-@both_digests
-@given(st.integers(1, 5000), DTYPES, st.integers(-8, 8), st.integers(-8, 8))
-def test_a_digest_tells_constant_fills_apart(digests, length, dtype, first, second):
-    assert_told_apart(digests, *(torch.full((length,), n, dtype=dtype) for n in (first, second)))
-
-
-@both_digests
-def test_a_digest_covers_every_block_of_a_large_chunk(digests):
-    before = torch.zeros(3, 1 << 20, dtype=torch.int64)
-    before[0, 5] = 1
-    variants = before, before.roll(1, 0), before.roll(2, 0), before.t().contiguous().t()
-    found = digests(listed(*variants))
-    assert (len(set(found[:3])), found[3]) == (3, found[0])
-
-
-@both_digests
-@given(st.integers(1, 5), st.integers(0, 9), st.integers(1, 4), DTYPES, st.integers(0, 3))
-def test_a_digest_does_not_depend_on_layout(digests, count, rows, columns, dtype, offset):
-    flat = torch.arange(offset + count * rows * columns).to(dtype)[offset:]
-    slots = flat.view(count, rows, columns)
-    alone = [digests(listed(slot.clone()))[0] for slot in slots]
-    assert digests([Chunks([flat], [(rows, columns)] * count, packed=True, even=True)]) == alone
-    assert digests([Chunks([flat], [(rows, columns)] * count, packed=True)]) == alone
-    assert digests(listed(*(slot.t().contiguous().t() for slot in slots))) == alone
-
-
-def test_the_device_digest_of_a_flat_output_takes_a_handful_of_kernels_at_any_group_size():
-    def kernels(size):
-        parts = [Chunks([torch.rand(size * 64)], [(64,)] * size, packed=True, even=True)]
-        device_digests(parts)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            device_digests(parts)
-        views = ("view", "split", "slice", "as_strided", "narrow", "detach")
-        events = [event.name for event in profile.events() if event.cpu_parent is None]
-        return [name for name in events if not name.endswith(views)]
-
-    [rank] = run_job(lambda rank: (kernels(2), kernels(1024)), 1)
-    assert list(map(len, rank.value)) == [4, 4]
 
 
 views = st.tuples(

@@ -51,8 +51,8 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     for name in _SYNCHRONIZERS:
         if hasattr(torch._C, name):
             patches.replace(torch._C, name, telling(getattr(torch._C, name)))
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _beginning_capture)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _ending_capture)
+    patches.wrap(torch.cuda.graphs.CUDAGraph, "capture_begin", _beginning_capture)
+    patches.wrap(torch.cuda.graphs.CUDAGraph, "capture_end", _ending_capture)
     patches.on_undo(_being_captured.clear)
     patches.when_imported("torch._inductor.cudagraph_trees", patch_inductor)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankguard._intercept.autograd import install_gradient_hooks
+from rankguard._intercept.backward import install_backward_hook
 from rankguard._intercept.bypass import install_bypass_hooks
 from rankguard._intercept.devices import install_device_hooks
 from rankguard._intercept.fsdp import install_fsdp_labels
@@ -27,6 +28,7 @@ def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
         install_window_hooks(patches)
         install_device_hooks(patches, calls)
         install_group_hooks(patches, groups)
+        install_backward_hook(patches)
         install_fsdp_labels(patches)
         install_gradient_hooks(patches)
     except BaseException:

@@ -47,7 +47,11 @@ _OWNERS = {
 _PLUMBING = ("torch", "rankguard", "wrapt", "typing_extensions", "deepspeed.comm")
 _ROOTED_HELPERS = ("gather_object", "scatter_object_list")
 _BLOCKING = ("send", "recv", "monitored_barrier")
-_BACKWARD = ("torch.autograd.graph", "_engine_run_backward")
+_BACKWARD = (
+    ("torch.autograd.graph", "_engine_run_backward"),
+    ("torch.autograd", "backward"),
+    ("torch.autograd", "grad"),
+)
 _DDP_STEP = ("torch.nn.parallel", "torch.distributed.algorithms.ddp_comm_hooks")
 _DIFFERENTIABLE = {
     ("torch._library.autograd", "forward"),
@@ -69,7 +73,7 @@ def find_site(skipped: int = 0) -> Site:
     key: list[int] = []
     starts, caller = [sys._getframe(skipped).f_back], backward_caller()
     if caller is not None:
-        starts.append(caller[1])
+        starts.append(caller.frame)
     for frame in starts:
         while frame is not None:
             key += id(frame.f_code), frame.f_lasti
@@ -127,7 +131,7 @@ def read_site(frames: list[FrameType]) -> Site:
         or any(map(_is_generated, beneath)),
         waits_in_cpp=caller in _WAIT_IN_CPP,
         blocks=any((_C10D, name) in functions for name in _BLOCKING),
-        by_ddp=caller == _BACKWARD or bool(maker and is_within(module_of(maker), _DDP_STEP)),
+        by_ddp=caller in _BACKWARD or bool(maker and is_within(module_of(maker), _DDP_STEP)),
         shadows=any(module_of(frame) == "torch.distributed.algorithms.join" for frame in frames),
     )
 

@@ -42,21 +42,25 @@ def load():
         return cpp_extension.load("stand_in", [str(copy)], build_directory=str(folder))
 
 
-def register(name="nccl", wiring=None, cls=None, as_backend="stand_in"):
+def create(gloo, name="nccl", cls=None):
+    _backends.append((gloo, backend := (cls or load().StandIn)(gloo, name)))
+    return backend
+
+
+def register(name="nccl", wiring=None, cls=None):
     """Adds a backend that calls itself `name`. With a `wiring` it misorders every message."""
 
-    def create(store, rank, size, timeout):
+    def connect(store, rank, size, timeout):
         gloo = dist.ProcessGroupGloo(store, wiring(size)[rank] if wiring else rank, size, timeout)
-        _backends.extend([gloo, backend := (cls or load().StandIn)(gloo, name)])
-        return backend
+        return create(gloo, name, cls)
 
-    dist.Backend.register_backend(as_backend, create, devices=["cpu"])
-    return as_backend
+    dist.Backend.register_backend("stand_in", connect, devices=["cpu"])
+    return "stand_in"
 
 
 def synchronise():
     """Block the host until every stream has finished, as `torch.cuda.synchronize` does."""
-    for backend in _backends[1::2]:
+    for _, backend in _backends:
         backend.synchronise()
 
 

@@ -1,0 +1,1 @@
+"""The tests and benchmarks behind `scripts/gpu.sh`. They need nothing but torch and rankguard."""

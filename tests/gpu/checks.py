@@ -1,0 +1,333 @@
+"""What must hold on a GPU. Each check is one rank's program, in a job that has been started."""
+
+import copy
+import inspect
+import time
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
+
+import rankguard
+from rankguard._call import Chunks
+from rankguard._cli import main
+from rankguard._context import holding, unguarded
+from rankguard._digests.device import device_digests, digester_for
+from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_torch_ops
+from tests import faults, routes
+from tests.gpu.job import Check
+
+CHECKS = {}
+NCCL = ("nccl",)
+
+
+def check(title, **options):
+    def register(function):
+        CHECKS[function.__name__] = Check(function, title, **options)
+        return function
+
+    return register
+
+
+def payload(setup):
+    return routes.payload(dist.get_rank()).to(setup.device)
+
+
+def senders(slots):
+    return routes.senders([slot.cpu() for slot in slots])
+
+
+def counts():
+    torch.cuda.synchronize()
+    rankguard.flush()
+    assert rankguard.findings() == [], rankguard.findings()
+    return rankguard.stats().verified, rankguard.stats().unverified
+
+
+def assert_counts(verified, unverified=None):
+    assert counts() == (verified, unverified or {}), rankguard.stats()
+
+
+def connecting(setup):
+    dist.all_reduce(total := torch.ones(1, device=setup.device))
+    assert total.item() == setup.size
+
+
+CONNECTING = Check(connecting, "Connecting, unguarded", {"RANKGUARD": "0"}, seconds=60)
+
+
+@check("Triton, torch ops and the CPU agree on digests", backends=NCCL, most_ranks=1)
+def digests(setup):
+    if setup.gpus:
+        assert digester_for(torch.device("cuda", 0)) is not digests_by_torch_ops
+    for length in (0, 1, 6, 4097, TILE_BYTES, 2 * TILE_BYTES + 2, BLOCK_BYTES + 3):
+        data = torch.randint(256, (3 * length + 3,), dtype=torch.uint8)
+        for offset in range(4):
+            found = []
+            for memory in (data, data.to(setup.device)):
+                flat = memory[offset : offset + 3 * length]
+                rows, shapes = list(flat.view(3, length)), ((length,),) * 3
+                forms = [Chunks([flat], shapes, True, True), Chunks(rows, shapes)]
+                forms.append(Chunks([flat.view(torch.bool)], shapes, True))
+                forms.append(Chunks([flat[::2]], (flat[::2].shape,)))
+                found.append([device_digests([form]).tolist() for form in forms])
+            found.append([digests_by_torch_ops(form).tolist() for form in forms])
+            assert found[0] == found[1] == found[2], (length, offset, found)
+
+
+def call_every_op(setup):
+    """Returns how many calls this rank can judge."""
+    names = ["as_list", "flat", "in_place", "awaited", "polled"]
+    if setup.backend == "nccl":  # Gloo coalesces only on the CPU.
+        names += "functional", "coalescing_manager"
+    for name in names:
+        assert senders(routes.GATHERS[name](payload(setup))) == tuple(range(setup.size)), name
+    routes.to_root(payload(setup))
+    odd = torch.rand(setup.size, 1001, device=setup.device).bfloat16()
+    dist.all_gather_into_tensor(torch.empty_like(odd).flatten(), odd[0])
+    rows = torch.rand(setup.size, 64, device=setup.device)
+    dist.scatter(torch.empty_like(rows[0]), list(rows) if dist.get_rank() == 0 else None)
+    dist.all_to_all_single(torch.empty_like(rows), rows)
+    dist.reduce_scatter_tensor(torch.empty_like(rows[0]), rows.flatten())
+    dist.all_reduce(rows)
+    dist.broadcast(rows, 0)
+    dist.reduce(rows, 0)
+    dist.barrier()
+    if setup.backend == "gloo":
+        return len(names) + 4 + (dist.get_rank() == 0)
+    rows = torch.rand_like(rows)
+    dist.all_to_all(list(torch.empty_like(rows)), list(rows))
+    dist.reduce_scatter(torch.empty_like(rows[0]), list(rows))
+    ragged = [torch.rand(3 + rank, device=setup.device) for rank in range(setup.size)]
+    dist.all_gather(ragged, ragged[dist.get_rank()].clone())
+    return len(names) + 7 + (dist.get_rank() == 0)
+
+
+@check("Every op")
+def every_op(setup):
+    assert_counts(call_every_op(setup), {"only the root can check": 1} if dist.get_rank() else {})
+    assert (rankguard.stats().paired, rankguard.stats().unpaired) == (4, {}), rankguard.stats()
+
+
+CHECKS["raising"] = Check(every_op, "Every op, under `raise`", {"RANKGUARD_ACTION": "raise"})
+CHECKS["batching"] = Check(
+    every_op, "Every op, in batches", {"RANKGUARD_ACTION": "raise", "RANKGUARD_BATCH": "4"}, NCCL
+)
+
+
+@check("Calls that a later one completes, and a side stream", backends=NCCL)
+def completion(setup):
+    ragged = [torch.zeros(3 + rank, device=setup.device) for rank in range(setup.size)]
+    for slots in (routes.empty_slots(payload(setup)), ragged):
+        for is_async in (True, False):
+            mine = torch.rand_like(slots[dist.get_rank()])
+            torch.cuda._sleep(200_000_000)  # So that the call is still to run when we look at it.
+            work = dist.all_gather(slots, mine, async_op=True)
+            later = dist.all_reduce(torch.ones(1, device=setup.device), async_op=is_async)
+            if later is not None:
+                later.wait()
+            work.wait()
+    module = torch.get_device_module(setup.device)
+    with module.stream(module.Stream()):
+        routes.awaited(payload(setup))
+    verified, unverified = counts()
+    assert (verified >= 4, verified + unverified.get("no wait was seen", 0)) == (True, 5), (
+        unverified
+    )
+
+
+def miswired_group(setup):
+    def create(store, rank, size, timeout):
+        if setup.backend == "gloo":
+            return dist.ProcessGroupGloo(store, size - 1 - rank, size, timeout)
+        return dist.ProcessGroupNCCL(store, size - 1 - rank, size, dist.ProcessGroupNCCL.Options())
+
+    dist.Backend.register_backend("reversed", create, devices=[setup.device])
+    faults.keep_own_rank(group := dist.new_group(backend="reversed"))
+    return group
+
+
+def gather_miswired(setup):
+    """Returns whose data the slots hold, in a list and in a flat output."""
+    group, mine = miswired_group(setup), payload(setup)
+    slots = routes.as_list(mine, group)
+    dist.all_gather_into_tensor(flat := routes.empty_flat(mine), mine, group, async_op=True).wait()
+    rankguard.flush()
+    found = [(finding.kind, finding.recovered_ranks) for finding in rankguard.findings()]
+    assert found == [("order_mismatch", (1, 0))] * 2, rankguard.findings()
+    return senders(slots), senders(routes.split(flat))
+
+
+@check("A real misorder is caught", least_ranks=2)
+def misorder(setup):
+    assert gather_miswired(setup) == ((1, 0), (1, 0))
+
+
+@check("It is repaired", env={"RANKGUARD_ACTION": "repair"}, least_ranks=2)
+def repair(setup):
+    assert gather_miswired(setup) == ((0, 1), (0, 1))
+
+
+@check("Chaos permutes a gather", env={"RANKGUARD_CHAOS": "fuzz"}, least_ranks=2)
+def chaos(setup):
+    assert senders(routes.flat(payload(setup))) == senders(routes.awaited(payload(setup))) == (1, 0)
+    assert_counts(2)
+
+
+@check("No host sync under `log`", backends=NCCL)
+def no_host_sync(setup):
+    mine, rows = payload(setup), torch.rand(setup.size, 64, device=setup.device)
+
+    def step():
+        routes.flat(mine)
+        routes.awaited(mine)
+        dist.all_to_all_single(torch.empty_like(rows), rows)
+        dist.reduce_scatter_tensor(torch.empty_like(rows[0]), rows.flatten())
+
+    step()  # It loads the kernels, which may block.
+    torch.cuda._sleep(8_000_000_000)  # About four seconds.
+    (awake := torch.cuda.Event()).record()
+    torch.cuda.set_sync_debug_mode("error")
+    step()
+    torch.cuda.set_sync_debug_mode("default")
+    assert not awake.query()
+    assert_counts(8)
+
+
+@check("CPU tensors on one rank raise no alarm", backends=("gloo",))
+def mixed_devices(setup):
+    mine = payload(setup)
+    assert senders(routes.as_list(mine.cpu() if dist.get_rank() else mine)) == (0, 1)
+    verified, unverified = counts()
+    assert verified + sum(unverified.values()) == 1
+
+
+@check("Graph capture", backends=NCCL)
+def capture(setup):
+    mine = payload(setup)
+    with holding(unguarded, True):
+        routes.flat(mine)  # NCCL connects at its first call.
+    for compiled in (0, 1):  # Before the digest's first use, and after.
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            slots = routes.flat(mine)
+        assert digester_for.cache_info().currsize == compiled
+        graph.replay()
+        assert senders(slots) == senders(routes.flat(mine)) == tuple(range(setup.size))
+    assert_counts(2, {"graph capture": 2})
+
+
+@check('`torch.compile(mode="reduce-overhead")`', backends=NCCL, seconds=200)
+def reduce_overhead(setup):
+    options = {"mode": "reduce-overhead"} if setup.gpus else {"backend": "aot_eager"}
+    step = torch.compile(lambda x: torch.cat(routes.functional(x + 1)) - 1, **options)
+    for _ in range(4):
+        assert senders(routes.split(step(payload(setup)))) == tuple(range(setup.size))
+    verified, unverified = counts()
+    # Inductor warms a graph up, captures it, and then replays it where no hook can see.
+    assert list(unverified) == ["graph capture"] if setup.gpus else verified == 4, unverified
+    torch._dynamo.reset()  # A graph that is alive keeps the group from being destroyed.
+
+
+def train(model, setup):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(64, 256, generator=generator).to(setup.device)).square().mean().backward()
+        optimizer.step()
+    return [getattr(p, "_local_tensor", p).detach().cpu() for p in model.parameters()]
+
+
+def assert_same_bits_unguarded(distribute, setup):
+    """Returns the guarded run's counts."""
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))).to(setup.device)
+    guarded = train(distribute(copy.deepcopy(layers)), setup)
+    assert counts()[1] == {}, rankguard.stats()
+    stats = rankguard.stats()
+    rankguard.disable()
+    assert all(map(torch.equal, guarded, train(distribute(layers), setup)))
+    return stats
+
+
+@check("FSDP2 keeps its bits, and is verified", least_ranks=2)
+def fsdp(setup):
+    def shard(model):
+        mesh = dist.init_device_mesh(setup.device, (setup.size,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    assert assert_same_bits_unguarded(shard, setup).verified == 3 * 4 * 3, rankguard.stats()
+
+
+@check("DDP keeps its bits, is paired, and frees its first buckets")
+def ddp(setup):
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)).to(setup.device)
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.001, gradient_as_bucket_view=True)
+    model(batch := torch.ones(64, device=setup.device)).sum().backward()
+    first = StorageWeakRef(layers[0].weight.grad.untyped_storage())
+    model.zero_grad()
+    model(batch).sum().backward()
+    torch.cuda.synchronize()
+    time.sleep(1)  # NCCL's watchdog holds each Work for a moment.
+    assert first.expired()
+    stats = assert_same_bits_unguarded(DistributedDataParallel, setup)
+    assert (stats.paired >= 5, stats.unpaired) == (True, {}), stats
+
+
+@check("A call in `backward()` has the user's line and label", least_ranks=2)
+def backward(setup):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4).to(setup.device))
+    loss = model(torch.ones(4, device=setup.device)).sum()
+    with rankguard.label(f"batch {dist.get_rank()}"):
+        line, _ = inspect.currentframe().f_lineno, loss.backward()
+    rankguard.flush()
+    found = [(finding.kind, finding.site) for finding in rankguard.findings()]
+    assert found == [("label_mismatch", f"{__file__}:{line}")], rankguard.findings()
+
+
+@check(
+    "A stall is explained, and withdrawn",
+    env={"RANKGUARD_STALL": "2"},
+    least_ranks=2,
+    logs=("rankguard: stall", "dist.all_reduce(late)", "time.sleep(8)", "the ranks moved on"),
+)
+def stall(setup):
+    connecting(setup)
+    late = torch.ones(1, device=setup.device)
+    if dist.get_rank() == 1:
+        time.sleep(8)
+    dist.all_reduce(late)
+    assert late.item() == 2
+    assert_counts(0)
+
+
+@check(
+    "A hang on different calls is explained",
+    least_ranks=2,
+    logs=("call_mismatch", "dist.barrier()", "dist.broadcast(data, 0)"),
+    hangs=True,
+)
+def hang(setup):
+    connecting(setup)
+    data = torch.ones(1 << 20, device=setup.device)
+    if dist.get_rank() == 0:
+        dist.barrier()
+    else:
+        dist.broadcast(data, 0)
+    torch.cuda.synchronize()
+    time.sleep(20)
+
+
+@check("The doctor", backends=NCCL, seconds=150)
+def doctor(setup):
+    assert (report := rankguard.doctor(max_bytes=1 << 20)).ok, str(report)
+    assert main(["doctor", "--max-bytes", "64"]) == (0 if setup.size > 1 else 2)
+
+
+warnings.simplefilter("ignore", FutureWarning)  # Newer versions of torch rename the flat calls.

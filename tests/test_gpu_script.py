@@ -1,0 +1,88 @@
+"""`scripts/gpu.sh`, as far as a CPU can run it."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from tests.gpu.runner import CHECKS
+from tests.jobs import ROOT, run_command, write_program
+from tests.versions import FSDP_RUNS_ON_CPU
+
+rehearsal = pytest.mark.usefixtures("compiled_stand_in")
+
+
+def gpu_script(*arguments, **env):
+    env = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", **env}
+    return run_command(ROOT / "scripts" / "gpu.sh", *arguments, env=env, timeout=480)
+
+
+def table_in(result):
+    """The headings of its setups, and each check's cells."""
+    rows = [line[2:-2].split(" | ") for line in result.stdout.splitlines() if line[:2] == "| "]
+    return rows[0][1:], {title: cells for title, *cells in rows[2:]}
+
+
+def test_without_a_gpu_it_exits_2_and_says_so():
+    result = gpu_script()
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"there is no GPU that torch {torch.__version__} can use" in result.stderr
+
+
+def test_an_unknown_check_is_refused_with_the_choices():
+    result = gpu_script("--rehearse", "fsdp3")
+    assert (result.returncode, "no check is named fsdp3" in result.stderr) == (2, True)
+
+
+@rehearsal
+@pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
+def test_every_check_and_benchmark_runs_in_a_rehearsal():
+    result = gpu_script("--rehearse")
+    assert result.returncode == 0, result.stdout
+    setups, rows = table_in(result)
+    assert setups == ["The stand-in for NCCL, 2 ranks", "Gloo, 2 ranks"]
+    assert "A rehearsal, with no GPU" in result.stdout
+    for check in CHECKS.values():
+        ran = set(rows[check.title]) - {"-"}
+        assert len(ran) == 1
+        assert (ran == {"passed"}) != check.is_benchmark
+
+
+@rehearsal
+def test_where_two_ranks_cannot_share_a_gpu_it_falls_back_and_says_which_ran():
+    names = "every_op", "misorder", "completion", "no_host_sync", "capture", "ddp", "doctor"
+    result = gpu_script("--rehearse", *names, REHEARSAL_REFUSES_TWO_RANKS="1")
+    setups, rows = table_in(result)
+    assert (result.returncode, setups[0]) == (0, "The stand-in for NCCL, 1 rank"), result.stdout
+    assert (rows["Every op"], rows[CHECKS["misorder"].title]) == (["passed"] * 2, ["-", "passed"])
+    assert "2 ranks did not work even without the guard" in result.stdout
+    assert "Duplicate GPU detected" in result.stdout
+
+
+@rehearsal
+def test_it_starts_fresh_processes_as_a_gpu_needs_and_goes_on_past_a_failure():
+    env = {"REHEARSAL_START_METHOD": "spawn", "RANKGUARD_OPS": "scatter"}
+    result = gpu_script("--rehearse", "batching", "mixed_devices", **env)
+    assert result.returncode == 1
+    assert list(table_in(result)[1].values()) == [["FAILED: exit status 1", "-"], ["-", "passed"]]
+    assert "left out by RANKGUARD_OPS" in result.stdout
+
+
+@rehearsal
+def test_it_keeps_to_its_time_and_calls_nothing_passed_that_did_not_run():
+    result = gpu_script("--rehearse", "--seconds", "4", "stall", "hang", "chaos")
+    cells = {cell for cells in table_in(result)[1].values() for cell in cells}
+    assert (result.returncode, "NOT RUN: out of time" in cells) == (1, True)
+    assert "passed" not in table_in(result)[1][CHECKS["stall"].title]
+
+
+def test_it_installs_the_wheels_that_it_is_given_for_this_run_alone(tmp_path):
+    (wheels := tmp_path / "some wheels").mkdir()
+    write_program(tmp_path / "source", "raise SystemExit('from the wheel')", "torch.py")
+    setup = "import setuptools; setuptools.setup(name='x', version='1', py_modules=['torch'])"
+    write_program(tmp_path / "source", setup, "setup.py")
+    run_command(sys.executable, "-m", "build", "-wn", "-o", wheels, tmp_path / "source")
+    (scratch := tmp_path / "scratch").mkdir()
+    result = gpu_script(WHEELS=str(wheels), TMPDIR=str(scratch))
+    assert (result.stderr.splitlines()[-1], os.listdir(scratch)) == ("from the wheel", [])
