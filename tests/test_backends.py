@@ -115,14 +115,14 @@ def test_without_a_call_that_has_slots_there_is_nothing_to_warn_of():
 
 @pytest.mark.parametrize("kind", ["xccl", "ucc", "nccl4py in Python"])
 def test_a_mismatch_and_a_stall_are_explained(kind):
-    def mismatch(rank):
+    def mismatch(rank):  # These block inside their launch, so only a stall brings it to light.
         dist.barrier() if rank else routes.flat(payload(rank))
 
     def stall(rank):
         time.sleep(30 * rank)
         dist.all_reduce(one())
 
-    log = log_of(run_on(kind, mismatch, until="call_mismatch"))
+    log = log_of(run_on(kind, mismatch, env=QUICK, until="call_mismatch"))
     assert_row(log, "rank 1", "barrier", line_of(mismatch, "barrier"))
     log = log_of(run_on(kind, stall, env=QUICK, until=STALL))
     assert_row(log, "rank 1", "busy", line_of(stall, "sleep"))
@@ -171,7 +171,6 @@ def test_with_a_folder_for_a_store_mpi_is_checked_and_paired(tmp_path):
     folder = tmp_path / "a new, shared" / "folder"
     for rank in on_mpi(program, tmp_path, env={"RANKGUARD_STORE": f" {folder}/ "}):
         assert (rank.kinds, rank.stats.verified, rank.stats.paired) == (["dtype_mismatch"], 3, 3)
-    assert list(folder.iterdir()) == []
 
 
 def test_a_hang_on_mpi_is_explained_also_after_a_killed_job_has_left_its_store(tmp_path):

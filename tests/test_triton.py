@@ -104,6 +104,9 @@ def test_a_rank_whose_triton_is_unfit_says_so_once_and_still_agrees_with_the_oth
 @compiling
 @pytest.mark.parametrize("gpu", [("cuda", 80, 32), ("cuda", 90, 32), ("hip", "gfx942", 64)])
 def test_all_launches_share_one_compiled_kernel(gpu, tmp_path):
+    if gpu[0] == "hip":
+        pytest.importorskip("triton", "3.6", "an older Triton may need ROCm's own linker")
+
     def program(rank):
         import triton
         from triton.backends.compiler import GPUTarget

@@ -55,7 +55,7 @@ def connect(store: Any, inbox: str, world_size: int) -> Connection:
 
 
 def store_in(folder: str) -> Any:
-    """A store of our own, which the last process to let go of it removes."""
+    """A store of our own, in a file that a later job may use again."""
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, "rankguard.store")
     open(path, "a").close()  # Torch would wait for minutes for a file that it cannot make.

@@ -17,6 +17,7 @@ START_METHOD = os.environ.get("REHEARSAL_START_METHOD", "fork")
 
 def begin(setup, folder):
     """Replace what the checks use of CUDA and NCCL, in this process. Returns the backend."""
+    stand_in.load()
     os.environ["TMPDIR"] = folder  # For the last calls of a rank that is killed.
     fakes = {
         "set_device": lambda device: None,
