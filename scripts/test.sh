@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Lints, type-checks and tests. Arguments go to pytest.
-# With LIBRARIES=1 it also installs, and tests under, accelerate, torchmetrics and transformers.
+# With LIBRARIES=1 it also installs, and tests under, accelerate, torchmetrics, transformers and
+# Triton, which are large.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
