@@ -28,7 +28,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main as cli
 from tests import faults, stand_in
-from tests.versions import STORE_TAKES_A_SOCKET
+from tests.versions import FSDP_RUNS_ON_CPU, STORE_TAKES_A_SOCKET
 
 ROOT = Path(__file__).parent.parent
 LARGE = 4096  # The "large" fault misorders payloads of this many bytes or more.
@@ -40,6 +40,8 @@ RAISE = {"RANKGUARD_ACTION": "raise"}
 BATCH = {"RANKGUARD_BATCH": "4"}
 PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
+
+needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
 
 
 def each_with(extra, environments):

@@ -1,6 +1,7 @@
 """What NCCL needs of the accelerator path, as far as a CPU can show it."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -252,3 +253,16 @@ def test_no_thread_touches_the_device_while_a_graph_is_captured_on_any():
     ranks = run_job(program, init=False, unguarded=(0, 1), env=ACCELERATOR_PATH | RAISE)
     assert_clean(ranks, 1, {"graph capture": 2})
     assert (ranks[0].value, ranks[0].stats.paired) == ((0, 1), 1)
+
+
+@pytest.mark.parametrize("how", ["barrier", "poll"])
+def test_an_output_is_not_read_on_a_stream_that_the_program_does_not_use_it_on(how):
+    def program(rank):
+        as_if_on_a_gpu()
+        with mock.patch.object(torch.cpu, "current_stream", return_value="a side stream"):
+            output = empty_flat(payload(rank))
+            work = dist.all_gather_into_tensor(output, payload(rank), async_op=True)
+        dist.barrier() if how == "barrier" else await_condition(work.is_completed)
+        work.wait()
+
+    assert_clean(run_job(program), 0, {"no wait was seen": 1})

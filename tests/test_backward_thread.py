@@ -1,5 +1,6 @@
 """Collectives in a backward pass that runs on a thread of torch's, as a GPU's does."""
 
+import _thread
 import gc
 import threading
 import time
@@ -105,6 +106,38 @@ def test_with_two_threads_in_backward_the_label_is_unknown_and_raises_no_alarm(c
 
     assert_clean(ranks := run_job(program))
     assert [rank.stats.verified + rank.stats.paired for rank in ranks] == [1, 1]
+
+
+def test_a_thread_that_python_does_not_list_keeps_its_own_label_in_its_own_backward():
+    def program(rank):
+        is_inside, is_done = threading.Event(), threading.Event()
+
+        def unlisted():
+            is_inside.wait(20)
+            loss_that_calls(dist.barrier).backward()
+            is_done.set()
+
+        _thread.start_new_thread(unlisted, ())
+        with rankguard.label(f"only rank {rank} is here"):
+            loss_that_calls(lambda: (is_inside.set(), is_done.wait(20))).backward()
+
+    assert_clean(ranks := run_job(program))
+    assert ranks[0].stats.paired == 1
+
+
+def test_dynamo_compiles_the_same_frames_around_a_backward():
+    def program(rank):
+        def step(x):
+            loss = (x * x).sum()
+            torch._dynamo.graph_break()
+            loss.backward()
+            return x.grad + 1
+
+        torch.compile(step, backend="aot_eager")(torch.ones(2, requires_grad=True))
+        return dict(torch._dynamo.utils.counters["frames"])
+
+    guarded, plain = run_job(program, unguarded=(1,))
+    assert guarded.value == plain.value != {}
 
 
 def test_order_matters_reaches_a_gather_in_backward():

@@ -10,9 +10,8 @@ import torch.distributed.nn.functional as dist_nn
 
 import rankguard
 from tests import routes
-from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, destroy, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, REPAIR, assert_clean, destroy, needs_fsdp, run_job
 from tests.routes import GATHERS, payload, senders
-from tests.versions import needs_fsdp
 from tests.workloads import WORKLOADS
 
 FUZZ = {"RANKGUARD_CHAOS": "fuzz", "RANKGUARD_CHAOS_SEED": "3"}

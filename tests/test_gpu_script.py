@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from tests.gpu.runner import CHECKS
-from tests.jobs import ROOT, run_command, write_program
-from tests.versions import FSDP_RUNS_ON_CPU
+from tests.jobs import ROOT, needs_fsdp, run_command, write_program
 
 rehearsal = pytest.mark.usefixtures("compiled_stand_in")
 
@@ -30,13 +29,20 @@ def test_without_a_gpu_it_exits_2_and_says_so():
     assert f"there is no GPU that torch {torch.__version__} can use" in result.stderr
 
 
+def test_it_needs_none_of_the_suites_own_packages():
+    absent = "pytest", "hypothesis", "cloudpickle", "ninja"
+    program = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.gpu.runner"
+    result = run_command(sys.executable, "-c", program)
+    assert result.returncode == 0, result.stderr
+
+
 def test_an_unknown_check_is_refused_with_the_choices():
     result = gpu_script("--rehearse", "fsdp3")
     assert (result.returncode, "no check is named fsdp3" in result.stderr) == (2, True)
 
 
 @rehearsal
-@pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
+@needs_fsdp
 def test_every_check_and_benchmark_runs_in_a_rehearsal():
     result = gpu_script("--rehearse")
     assert result.returncode == 0, result.stdout

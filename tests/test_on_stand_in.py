@@ -1,5 +1,7 @@
 """NCCL's branches, on a compiled backend that keeps NCCL's contract with the host."""
 
+import os
+import signal
 import threading
 import time
 
@@ -11,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
+from rankguard._digests.device import digester_for
 from tests import faults, routes, stand_in
 from tests import test_other_collectives as others
 from tests.jobs import (
@@ -296,10 +299,48 @@ def test_a_host_that_has_run_past_a_mismatch_is_told_and_can_be_ended(tmp_path):
             dist.broadcast(one(), 0)
         stand_in.synchronise()
 
-    ranks = on_nccl(program, 2, AHEAD, env=EXIT | reporting(tmp_path), dying=(0, 1))
+    env = EXIT | reporting(tmp_path) | {"RANKGUARD_STALL": "0"}
+    ranks = on_nccl(program, 2, AHEAD, env=env, dying=(0, 1))
     assert_row(log_of(ranks), "rank 1", "barrier", line_of(program, "barrier"))
     assert "RANKGUARD_ON_HANG=exit" in log_of(ranks)
     assert "call_mismatch" in kinds_in(tmp_path)[1]
+
+
+def test_a_barrier_that_blocks_inside_its_launch_is_paired_once():
+    def program(rank):
+        time.sleep(3.5 * rank)
+        for _ in range(2):
+            dist.barrier()
+            dist.all_reduce(one())
+
+    assert_clean(ranks := on_nccl(program))
+    assert [(rank.stats.paired, rank.stats.unpaired) for rank in ranks] == [(4, {})] * 2
+
+
+@pytest.mark.parametrize("op", ["barrier", "broadcast", "all_gather"])
+def test_a_call_that_fails_inside_its_launch_is_the_one_that_hung(op):
+    def program(rank):
+        dist.all_reduce(one())
+        if rank == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        arguments = {"barrier": (), "broadcast": (one(), 1), "all_gather": ([one(), one()], one())}
+        with pytest.raises(RuntimeError, match="Connection"):
+            getattr(dist, op)(*arguments[op])
+
+    survivor = on_nccl(program, dying=(1,))[0]
+    assert [(finding.kind, finding.op) for finding in survivor.findings] == [("hang", op)]
+    assert_row(survivor.stderr, "rank 0", "call 2", "for rank 1", line_of(program, "getattr"))
+
+
+def test_the_digests_kernels_are_loaded_before_a_receive_can_occupy_the_device():
+    def program(rank):
+        digester_for.cache_clear()
+        dist.recv(one(), 1) if rank == 0 else dist.send(one(), 0)
+        return digester_for.cache_info().currsize
+
+    assert [rank.value for rank in on_nccl(program)] == [1, 1]
+    assert [rank.value for rank in run_job(program)] == [0, 0]
 
 
 @pytest.mark.parametrize("ends", [False, True])

@@ -27,11 +27,12 @@ from tests.jobs import (
     assert_row,
     line_of,
     log_of,
+    needs_fsdp,
     report_on,
     run_job,
 )
 from tests.routes import payload
-from tests.versions import REDUCE_OP_IS_VISIBLE, needs_fsdp
+from tests.versions import REDUCE_OP_IS_VISIBLE
 
 MAX, SUM = dist.ReduceOp.MAX, dist.ReduceOp.SUM
 
@@ -512,3 +513,32 @@ def test_a_call_in_a_window_is_paired_with_one_made_singly_and_an_estimate_takes
     ranks = run_job(program, env=ACCELERATOR_PATH)
     assert_clean(ranks)
     assert pairing_of(ranks) == [(1, {"inside a coalescing window": 1})] * 2
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_ranks_that_switch_off_after_the_same_call_do_not_miss_each_others_guard(slow):
+    def program(rank):
+        dist.barrier()
+        time.sleep(2 * (rank == slow))
+        work = dist.all_reduce(ones(1), async_op=True)
+        rankguard.disable()
+        work.wait()
+
+    ranks = run_job(program)
+    assert [rank.findings for rank in ranks] == [[], []]
+    assert ranks[slow].stats.paired + sum(ranks[slow].stats.unpaired.values()) == 2
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_rank_that_switches_off_one_call_early_is_missed_at_that_call(early):
+    def program(rank):
+        dist.barrier()
+        time.sleep(2 * (rank != early))
+        work = dist.all_reduce(ones(1), async_op=True)
+        if rank == early:
+            rankguard.disable()
+        work.wait()
+        dist.broadcast(ones(1), 0)
+
+    (finding,) = run_job(program)[1 - early].findings
+    assert (finding.kind, finding.op) == ("guard_inactive", "broadcast")

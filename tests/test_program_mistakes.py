@@ -10,9 +10,9 @@ from torch.distributed.fsdp import fully_shard
 
 import rankguard
 from tests import routes
-from tests.jobs import RAISE, REPAIR, SETTINGS, assert_clean, run_job
+from tests.jobs import RAISE, REPAIR, SETTINGS, assert_clean, needs_fsdp, run_job
 from tests.routes import payload
-from tests.versions import CAN_KEEP_ORDER, needs_fsdp
+from tests.versions import CAN_KEEP_ORDER
 
 
 def findings_of(program, size=2, **options):

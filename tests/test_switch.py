@@ -50,6 +50,7 @@ def test_disable_restores_torch_exactly_and_both_switches_are_idempotent():
         fsdp = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param_group"]
         owners = [dist, dist.distributed_c10d, dist.device_mesh.DeviceMesh, fsdp.FSDPParamGroup]
         owners += [functional._AllGather, dist.Work, dist.ProcessGroup, c10d.ProcessGroupGloo]
+        owners += [torch.autograd, torch.autograd.graph, torch.cuda.CUDAGraph]
         kernels = ["c10d::allgather_", "c10d::allreduce_", "_c10d_functional::wait_tensor"]
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         attributes = [{name: id(value) for name, value in vars(o).items()} for o in owners]

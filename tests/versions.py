@@ -2,7 +2,6 @@
 
 import inspect
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,5 +13,3 @@ NCCL_SYNC_CALLS_HAVE_NO_WORK = torch.__version__ >= "2.8"
 REDUCE_OP_IS_VISIBLE = torch.__version__ >= "2.8"
 STORE_HAS_QUEUES = hasattr(dist.Store, "queue_pop")
 STORE_TAKES_A_SOCKET = torch.__version__ >= "2.8"
-
-needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")

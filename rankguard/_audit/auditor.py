@@ -106,7 +106,8 @@ class Auditor:
             self.watch.end(has_store=True, now=now)
         self._peers.flush()
         position = None if job_goes_on else self.watch.last_words(now)
-        self._peers.mailbox.leave(messages.farewell(job_goes_on, position))
+        calls = {key: part.state.trace.launched for key, part in self._parts.items() if part.pairer}
+        self._peers.mailbox.leave(messages.farewell(job_goes_on, position, calls))
 
     def abandon(self, reason: str, unopened: Iterable[GroupState] = ()) -> None:
         """Count each completed call that is still open with `reason`. It does not use the store."""
@@ -122,6 +123,7 @@ class Auditor:
             if sender in self._peers.departed:  # Only an earlier process of that rank had left.
                 del self._peers.departed[sender]
                 self._peers.last_words.pop(sender, None)
+                del self._peers.calls_made[sender]
             self._receive(sender, decode(message), now)
             self._last_event = now
         if now >= self._next_tick:
@@ -129,7 +131,7 @@ class Auditor:
         if self._looks_for_the_dead:  # After the mail, which may hold their last words.
             self._looks_for_the_dead = False
             for rank in self.watch.find_the_dead(now):
-                self._on_process_event(messages.LEAVING, rank, (False, None), now)
+                self._on_process_event(messages.LEAVING, rank, (False, None, {}), now)
         self._exchange_with_self(now)
         due = self.watch.advance(now)
         if self._peers.has_own_mail:
@@ -201,7 +203,7 @@ class Auditor:
         else:
             self._store_users.discard(sender)
         if kind == messages.LEAVING:
-            self._peers.departed[sender], position = row
+            self._peers.departed[sender], position, self._peers.calls_made[sender] = row
             if position is not None:
                 self._peers.last_words[sender] = position
             for part in self._parts.values():
@@ -247,7 +249,7 @@ class Auditor:
             exchanges |= member.round_exchanges
             nbytes += member.round_bytes
             member.round_exchanges.clear()
-            part.pairing.post()
+            part.pairing.post_round()
             if posted := part.pairing.round_bytes:  # Its answer comes in a message of its own.
                 exchanges.add((False, part.pairing.collector))
                 nbytes, pairings, part.pairing.round_bytes = nbytes + posted, pairings + 1, 0

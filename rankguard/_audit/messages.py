@@ -27,8 +27,9 @@ FAILED = 7  # The fields of `Failure`.
 CALLS = 8
 POLL = 9  # From the collector: post at once the calls after this one.
 PAIRED = 10  # The last call paired, the request served, notes by call, and any end with its reason.
-# Between processes, with no group.
-LEAVING = 11  # Whether the job goes on without this rank's guard, and its position if it has ended.
+# Between processes, with no group. The first says whether the job goes on without this rank's
+# guard, gives its position if it has ended, and counts its calls on each group that it has paired.
+LEAVING = 11
 STORE_CLOSING = 12  # That position. Its farewell may come too late.
 SETTLED = 13  # The reply: this rank needs the store no longer.
 WHERE = 14  # An inquiry's turn.
@@ -64,9 +65,11 @@ def decode(data: bytes) -> Any:
     return marshal.loads(zlib.decompress(data[1:]) if data[0] == ord("z") else data[1:])
 
 
-def farewell(job_goes_on: bool, position: bytes | None = None) -> bytes:
+def farewell(
+    job_goes_on: bool, position: bytes | None = None, calls: dict[str, int] | None = None
+) -> bytes:
     """A guard's last word."""
-    return encode([(LEAVING, "", [(job_goes_on, position)])])
+    return encode([(LEAVING, "", [(job_goes_on, position, calls or {})])])
 
 
 def encode_sections(sections: list[Section]) -> Iterator[bytes]:

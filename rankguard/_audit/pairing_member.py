@@ -31,8 +31,10 @@ class PairingMember:
         self._notes: dict[int, Row] = {}  # What is wrong with a call, until it is closed.
         self._last: int | None = None  # No later call will be paired, for `_failure`.
         self._failure = Failure(reasons.TAGS_LOST)
+        self._lost_through = 0  # The collector made the calls up to this one, and then left.
         self._has_ended = False  # The collector knows that no more calls will come.
         self._has_parted = False
+        self._blocked: int | None = None  # The barrier that the last round found in its launch.
         self._requests = self._served = 0
         self.reported = 0  # The last call that has had a finding which blocks it.
         # A call that the program may be stuck in, and whether it is sure not to complete.
@@ -44,6 +46,18 @@ class PairingMember:
         """The first call that not every member is known to have made."""
         self._take()
         return (self._closed + 1, self._open[0]) if self._open else None
+
+    def post_round(self) -> None:
+        """Also post a barrier that has been inside its launch since the last round.
+
+        Not any other call: one that torch rejects after a while takes no number.
+        """
+        self._take()
+        number = self._closed + len(self._open) + 1
+        if number == self._blocked:
+            self._open += self.trace.barriers.pop(number, ())
+        self._blocked = number if number in self.trace.barriers else None
+        self.post()
 
     def post(self, is_reply: bool = False, wanted: int = 0, end: str | None = None) -> None:
         """Send the calls that the collector lacks.
@@ -134,6 +148,10 @@ class PairingMember:
         if self._notes:
             for number in [n for n in self._notes if n <= self._closed + len(self._open)]:
                 self._report_note(number)
+        while self._open and self._closed < self._lost_through:
+            self._closed += 1
+            if (tally := self._open.popleft().tally) is not None:
+                tally.skipped[reasons.TAGS_LOST] += 1
         if self._last is None or self._closed + len(self._open) <= self._last:
             return
         reason, explanation = self._failure
@@ -185,5 +203,8 @@ class PairingMember:
         if self._last is None or self._open:
             failure = self._peers.why_unreachable(self.state.group, self.collector, has_started)
             if failure is not None:
-                self.end_after(self._closed, failure)
+                # A host may leave before a slower one has launched the calls that both make.
+                made = self._peers.calls_made.get(self.collector, {}).get(self.state.key, 0)
+                self._lost_through = made if self._last is None else min(made, self._last)
+                self.end_after(self._lost_through, failure)
         return False

@@ -40,6 +40,7 @@ class Peers:
         self.mailbox, self.rank, self.world_size = mailbox, rank, world_size
         self.departed: dict[int, bool] = {}  # Whether the job goes on without that rank's guard.
         self.last_words: dict[int, bytes] = {}  # The positions of those whose job has ended.
+        self.calls_made: dict[int, dict[str, int]] = {}  # By a collector that has left, per group.
         self._outbox: dict[int, dict[tuple[int, str], list[Row]]] = {}
 
     def post(self, rank: int, kind: int, key: str, row: Row) -> None:

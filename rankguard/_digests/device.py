@@ -6,7 +6,8 @@ Both give the same bits on every device, so the ranks of one job may choose diff
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
 import torch
@@ -37,8 +38,8 @@ def device_digests(parts: Parts) -> torch.Tensor:
 def _digests(chunks: Chunks) -> torch.Tensor:
     device = chunks.tensors[0].device
     unfit = [t for t in chunks.tensors if not t.is_contiguous() or t.device != device]
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        digester = digester_for(device)
+    digester = digester_for(device)
+    with _current(device):
         return digests_by_torch_ops(chunks) if unfit else digester(chunks)
 
 
@@ -47,7 +48,7 @@ def digester_for(device: torch.device) -> Digester:
     """The first call for a device blocks the host, and must not fall inside a graph capture."""
     module = torch.get_device_module(device)
     # The current stream may be waiting for peers that wait for this host.
-    with module.stream(module.Stream(device)):
+    with _current(device), _allowing_syncs(device), module.stream(module.Stream(device)):
         keys_and_weights(device)
         if device.type != ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"):
             return digests_by_torch_ops
@@ -62,6 +63,21 @@ def digester_for(device: torch.device) -> Digester:
             log.notice("slow_digest", f"digests on {device} are slower without Triton ({cause})")
             return digests_by_torch_ops
     return digests_by_triton
+
+
+def _current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, which need not be the tensor's."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+@contextmanager
+def _allowing_syncs(device: torch.device) -> Iterator[None]:
+    """The program may have asked torch to warn or raise at each one."""
+    with ExitStack() as stack:
+        if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        yield
 
 
 def _require_the_same_bits(digester: Digester, device: torch.device) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from rankguard._context import current_label
 from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import hide_from_dynamo
+from rankguard._intercept.runtime import hide_from_dynamo, untraced
 
 T = TypeVar("T")
 
@@ -35,16 +35,22 @@ served: dict[int, int] = {}  # For each of torch's threads, the caller that it l
 def install_backward_hook(patches: Patches) -> None:
     inner = getattr(torch.autograd, _ENTRY)
 
+    def register(frame: FrameType) -> None:
+        thread = threading.get_ident()
+        if _graph_task() < 0:  # If not it is nested, as for a checkpoint.
+            _callers[thread] = Caller(thread, frame, copy_context())
+
+    register_caller = untraced(register)
+
     # Not through `untraced`, since Dynamo must go on tracing whatever the pass runs.
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if thread in _callers or _is_foreign(thread):  # It is nested, as for a checkpoint.
-            return inner(*args, **kwargs)
+        is_outermost = threading.get_ident() not in _callers
         try:
-            _callers[thread] = Caller(thread, sys._getframe(), copy_context())
+            register_caller(sys._getframe())
             return inner(*args, **kwargs)
         finally:
-            _callers.pop(thread, None)
+            if is_outermost:
+                _callers.pop(threading.get_ident(), None)
 
     # Torch's compiler copies the one name to the other.
     for module in (torch.autograd.graph, torch.autograd):
@@ -60,7 +66,7 @@ def backward_caller() -> Caller | None:
     if not _callers or _graph_task() < 0 or not _is_foreign(own := threading.get_ident()):
         return None
     callers = list(_callers.values())
-    if len(callers) != 1:
+    if len(callers) != 1 or own in _callers:
         return None
     served[own] = callers[0].thread
     return callers[0]

@@ -117,7 +117,9 @@ def _site() -> Site:
         return UNKNOWN_SITE
 
 
-def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kernel:
+def _call_kernel(
+    op: Any, receive: Receive, missed: Callable[[], None], lost_contact: Callable[[], None]
+) -> Kernel:
     # Unlike `get_kernel(...).call_boxed`, this releases the GIL. Gloo deadlocks otherwise.
     redispatch = op._handle.redispatch_boxed
     async_at = _position(op, "async_op", "asyncOp")
@@ -127,7 +129,7 @@ def _call_kernel(op: Any, receive: Receive, missed: Callable[[], None]) -> Kerne
         launch = None
         try:
             beneath_us, is_fake, is_cpu = _read_keys(keyset)
-            launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of)
+            launch = Launch(redispatch, (beneath_us, *args), kwargs, _work_of, lost_contact)
             if async_at is None:
                 blocking = not is_message and caller_argument("async_op") is False
             else:  # Trailing arguments that have their default are left out.
@@ -171,7 +173,7 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
             layout = row.layout_on(group, device[1])
             listener.collective(call, partial(layout, args[0], args[1], args[3:]), launch)
 
-    return _call_kernel(op, receive, listener.missed_call)
+    return _call_kernel(op, receive, listener.missed_call, listener.lost_contact)
 
 
 def _slotless_kernel(op: Any, named: Op, listener: CallListener) -> Kernel:
@@ -197,9 +199,8 @@ def _slotless_kernel(op: Any, named: Op, listener: CallListener) -> Kernel:
             call.tag = args[tag_at]
         tell(call, args[0] if has_data else (), launch)
 
-    return _call_kernel(
-        op, receive, lambda: listener.missed_pairing(None if is_message else named.name)
-    )
+    missed = partial(listener.missed_pairing, None if is_message else named.name)
+    return _call_kernel(op, receive, missed, listener.lost_contact)
 
 
 def _wait_kernel(op: Any, listener: CallListener) -> Kernel:

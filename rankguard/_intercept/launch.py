@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from rankguard._reporting.internal_errors import log_internal_error
+from rankguard._intercept.threads import means_lost_contact
+from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
 from rankguard._signals import is_interruption
 
 
@@ -17,9 +18,16 @@ class Launch:
     was_rejected = False  # Torch itself raised, so the peers have seen nothing.
 
     def __init__(
-        self, start: Callable[..., Any], args: Any, kwargs: Any, work_of: Callable[[Any], Any]
+        self,
+        start: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        work_of: Callable[[Any], Any],
+        lost_contact: Callable[[], object] = tuple,
     ) -> None:
-        self._start, self._args, self._kwargs, self._work_of = start, args, kwargs, work_of
+        """`lost_contact` is told if the call fails for lack of a peer, while it still counts."""
+        self._start, self._args, self._kwargs = start, args, kwargs
+        self._work_of, self._lost_contact = work_of, lost_contact
 
     @classmethod
     def nothing(cls) -> Launch:
@@ -30,6 +38,9 @@ class Launch:
             self.results = (self._start(*self._args, **self._kwargs),)
         except Exception as error:
             self.failed, self.was_rejected = True, not is_interruption(error)
+            if self.was_rejected and means_lost_contact(error):  # As a barrier on NCCL may.
+                with log_internal_errors:
+                    self._lost_contact()
             raise
 
     def work(self) -> Any:

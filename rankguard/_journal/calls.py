@@ -12,10 +12,9 @@ from rankguard._call import BARRIER, RECEIVE, Call, LayOut, Op
 from rankguard._context import unguarded
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.backward import program_thread
-from rankguard._intercept.devices import capturing_graph
+from rankguard._intercept.devices import capturing_anywhere, capturing_graph
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.threads import means_lost_contact
 from rankguard._intercept.work import raw_is_completed, raw_wait
 from rankguard._journal.completion import on_complete
 from rankguard._journal.group import GroupState
@@ -23,7 +22,7 @@ from rankguard._journal.implied import is_implied, succeeds, way_to_join
 from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.launch import launch_call, reason_nothing_runs
-from rankguard._journal.readings import current_stream
+from rankguard._journal.readings import current_stream, load_kernels
 from rankguard._journal.slotless import launch_in_trace, launch_message, launch_without_slots
 from rankguard._reporting.internal_errors import log_internal_errors, reason_for
 from rankguard._reporting.reporter import PAIRING, reporter
@@ -36,6 +35,7 @@ class CallGuard:
     def __init__(self) -> None:
         self.job = Job()
         self.in_flight = CallsInFlight()
+        self._prepared: set[torch.device] = set()
 
     @property
     def watching(self) -> bool:
@@ -66,13 +66,9 @@ class CallGuard:
     ) -> None:
         state = self.job.state_of(call.process_group, call.device_type)
         deferred = reason_nothing_runs(call, state)
-        try:
-            launch_without_slots(call, tensors, launch, state, deferred)
-        except Exception as error:
-            if launch.was_rejected and means_lost_contact(error):  # As `monitored_barrier` does.
-                with log_internal_errors:
-                    self.lost_contact()
-            raise
+        if tensors and (state.on_device or call.device_type != "cpu"):
+            self._prepare_device(call, state)
+        launch_without_slots(call, tensors, launch, state, deferred)
         if unguarded.get():
             return
         is_seen = state.rules.checks_slots and not deferred
@@ -89,6 +85,8 @@ class CallGuard:
 
     def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
         state = self.job.state_of(call.process_group, call.device_type)
+        if state.on_device or call.device_type != "cpu":
+            self._prepare_device(call, state)
         launch_message(call, tensors, launch, state)
         if call.op.pattern is RECEIVE and self.watching:
             self._note_write(call, tensors, launch, None)  # It is not in order with collectives.
@@ -142,6 +140,8 @@ class CallGuard:
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
         with no_torch_modes():
             waited = self.in_flight.writing(tensors)
+        for entry in waited:  # Torch has let go of them all, and the first to complete may sweep.
+            entry.is_awaited = not entry.belongs_to_python
         for entry in waited:
             if not entry.belongs_to_python:
                 self.completed(entry.work, waited=True)
@@ -152,12 +152,20 @@ class CallGuard:
 
     def device_synchronized(self) -> None:
         for entry in self.in_flight.all():
-            if entry.stream is None or not entry.belongs_to_python:
+            if not entry.is_queued or not entry.belongs_to_python:
                 continue
             if not entry.is_off_limits and raw_is_completed(entry.work):
                 self.completed(entry.work, waited=False)
             else:  # Some backends learn only later, from their watchdog, that it is complete.
                 entry.drop_outputs(reasons.NEVER_WAITED)
+
+    def _prepare_device(self, call: Call, state: GroupState) -> None:
+        """Before the first call that could keep the device busy until this host does more."""
+        is_new = call.device not in self._prepared and state.rules.checks_slots
+        if is_new and not capturing_anywhere(call.device_type):
+            self._prepared.add(call.device)
+            with log_internal_errors, no_torch_modes():
+                load_kernels(call.device)
 
     def _note_write(
         self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch, state: GroupState | None
@@ -183,7 +191,7 @@ class CallGuard:
 
     def _implied_by(self, entry: InFlight) -> Sequence[InFlight]:
         """The calls whose end that of `entry` may show."""
-        return self.in_flight.before(entry) if entry.stream is not None or entry.is_barrier else ()
+        return self.in_flight.before(entry) if entry.is_queued or entry.is_barrier else ()
 
     def _complete(self, entry: InFlight, earlier: Sequence[InFlight], waited: bool) -> None:
         may_raise = False
@@ -191,9 +199,10 @@ class CallGuard:
             if entry.work is not None and self.in_flight.take(entry.work) is None:
                 return  # Another thread has it.
             with no_torch_modes():
-                if entry.is_off_limits:
+                if entry.is_off_limits or not (waited or entry.is_on_its_own_stream):
+                    reason = reasons.GRAPH_CAPTURE if entry.is_off_limits else reasons.NEVER_WAITED
                     for unread in (entry, *earlier):
-                        unread.drop_outputs(reasons.GRAPH_CAPTURE)
+                        unread.drop_outputs(reason)
                 elif waited or succeeds(entry, raw_wait):
                     for other in earlier:
                         may_raise |= self._complete_if_implied(other, entry)

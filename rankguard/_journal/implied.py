@@ -9,7 +9,6 @@ from rankguard import _reasons as reasons
 from rankguard._intercept.rules import GLOO
 from rankguard._intercept.work import raw_get_future, raw_is_completed, raw_wait
 from rankguard._journal.in_flight import InFlight
-from rankguard._journal.readings import current_stream
 from rankguard._signals import is_interruption
 
 Join = Callable[[Any], object]  # Takes a Work.
@@ -20,7 +19,7 @@ def is_implied(earlier: InFlight, entry: InFlight) -> bool:
     # A blocking call's own thread is about to wait for it, or was interrupted.
     if not earlier.belongs_to_python or earlier.call.blocking:
         return False
-    if earlier.stream is not None:
+    if earlier.is_queued:
         return True  # A communicator runs its calls in order.
     if not entry.is_barrier:
         return False
@@ -31,8 +30,8 @@ def is_implied(earlier: InFlight, entry: InFlight) -> bool:
 
 def way_to_join(earlier: InFlight, entry: InFlight) -> Join | None:
     """How to put our digest after a call whose end that of `entry` implies, if there is a way."""
-    if earlier.stream is not None and earlier.stream != current_stream(earlier.call.device):
-        return None  # Our digest could race with a write on the call's own stream.
+    if not earlier.is_on_its_own_stream:
+        return None
     if not earlier.state.rules.on_stream or raw_is_completed(earlier.work):
         return cast(Join, raw_wait)
     # A wait would also release the inputs, which only the program's own wait may do.

@@ -19,6 +19,7 @@ from rankguard._intercept.rules import GLOO
 from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
 from rankguard._journal.group import GroupState
 from rankguard._journal.plan import Plan
+from rankguard._journal.readings import current_stream
 from rankguard._journal.record import Record
 from rankguard._overlap import share_memory
 from rankguard._reporting.ledger import Tally
@@ -42,7 +43,8 @@ class InFlight:
     is_counted: bool = False
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
     spared: str | None = None
-    stream: Any = None
+    stream: Any = None  # The current one at its launch, if its tensors are read on a device.
+    is_awaited: bool = False
     thread: int = field(default_factory=program_thread)
     extent: Span | None = None
 
@@ -57,6 +59,16 @@ class InFlight:
     @property
     def is_barrier(self) -> bool:
         return self.call.op.pattern is BARRIER
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it runs in order with its backend's other calls, behind the host."""
+        return self.stream is not None and self.state.on_device
+
+    @property
+    def is_on_its_own_stream(self) -> bool:
+        """Whether the current stream is the call's. On another, a digest may race with a write."""
+        return self.stream is None or bool(self.stream == current_stream(self.call.device))
 
     @property
     def is_off_limits(self) -> bool:
@@ -151,7 +163,8 @@ class CallsInFlight:
         thread = program_thread()  # Another thread may be about to receive its handle.
         parked, unowned = min(functional_calls_in_flight(), _MOST_FUNCTIONAL_CALLS), []
         for entry in self.all():
-            if entry.thread != thread or entry.handle_is_held or entry.is_off_limits:
+            is_spoken_for = entry.thread != thread or entry.handle_is_held or entry.is_awaited
+            if is_spoken_for or entry.is_off_limits:
                 continue
             if parked and entry.call.site.functional and not entry.belongs_to_python:
                 unowned.append(entry)

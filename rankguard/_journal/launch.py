@@ -96,7 +96,7 @@ def _prepare(
         call.outputs = outputs if call.blocking else [chunks.detached() for chunks in outputs]
         call.on_device = state.on_device or call.device_type != "cpu"
         if state.rules.checks_slots:
-            if state.on_device:
+            if call.on_device:
                 entry.stream = current_stream(call.device)
             clash = None
             if call.on_device and capturing_anywhere(call.device_type):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankguard._call import Parts
-from rankguard._digests.device import device_digests
+from rankguard._call import Chunks, Parts
+from rankguard._digests.device import device_digests, digester_for
 from rankguard._digests.host import as_bytes, host_digests, memory_of
 from rankguard._journal.record import Reading
 from rankguard._journal.samples import take_samples
@@ -27,6 +27,18 @@ def read_digests(parts: Parts, on_device: bool) -> Reading:
 def read_samples(parts: Parts, chunks: range, on_device: bool) -> Reading:
     samples = take_samples(parts, chunks)
     return PinnedDownload(samples) if on_device else as_bytes(samples.cpu())
+
+
+def load_kernels(device: torch.device) -> None:
+    """Run once what a reading takes, since to load a kernel may wait for all that the device runs.
+
+    That could be a receive, whose sender in turn waits for this host's next call.
+    """
+    digester_for(device)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        parts = [Chunks([torch.zeros(64, dtype=dtype, device=device)], ((32,),) * 2, True, True)]
+        device_digests(parts)
+        take_samples(parts, range(2))
 
 
 def current_stream(device: torch.device) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, deque
 
 from rankguard import _reasons as reasons
-from rankguard._call import Group
+from rankguard._call import BARRIER, Group
 from rankguard._intercept.backward import program_thread
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.rules import Rules
@@ -26,6 +26,8 @@ class Trace:
         self.key = key
         self.steps = Steps(group, key, rules)
         self.untaken: deque[Step] = deque()  # For the audit.
+        # A barrier, by its number, during its launch. NCCL's blocks there, so the audit takes it.
+        self.barriers: dict[int, tuple[Step, ...]] = {}
         self.launched = 0
         self.begun = 0  # It runs ahead of `launched` during a launch, which may block.
         self.paired = 0  # The audit sets it.
@@ -45,6 +47,7 @@ class Trace:
         if self._launching:  # A signal handler has cut into a launch.
             self.refuse(reasons.OUT_OF_STEP)
         tally, last_calls, number, places = steps[0].tally, self.last_calls, self.launched, []
+        is_offered = False
         if tally is not None:
             tally.seen += 1
         try:
@@ -56,19 +59,24 @@ class Trace:
                         last_calls.write(step.text, step.checksum, number, thread, stream)
                     )
             self.begun = number
+            if steps[0].call.pattern == BARRIER.name and self.refusal is None:
+                self.barriers[number], is_offered = steps, True
             launch()
             if number - self.paired > MOST_UNPAIRED:
                 self.refuse(reasons.OVER_BUDGET)
-            if self.refusal is None:
+            if is_offered and not self.barriers.pop(number, None):
+                pass  # The audit has it.
+            elif self.refusal is None:
                 self.untaken += steps  # First, so that the audit never misses a numbered call.
             elif tally is not None:
                 tally.skipped[self.refusal] += 1
             self.launched, self._launching = number, False
         except BaseException as error:
             self._launching, self.begun = False, self.launched
-            if not launch.was_rejected:  # It is unknown whether the peers count this call.
+            was_taken = not self.barriers.pop(number, None) and is_offered
+            if was_taken or not launch.was_rejected:  # The peers may count this call, or not.
                 self.refuse(reasons.OUT_OF_STEP)
-            if tally is not None and not launch.results:
+            if tally is not None and not (launch.results or was_taken):
                 tally.skipped[reasons.FAILED if launch.was_rejected else reason_for(error)] += 1
             if last_calls is not None:
                 last_calls.erase(*places)

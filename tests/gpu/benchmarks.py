@@ -63,7 +63,8 @@ def fsdp_step(setup):
 
     rankguard.disable()
     seconds, (control, log) = interleaved(dict.fromkeys(("plain", "control", "log"), step), 2, 6)
-    return f"{log} (control {control}, step {seconds * 1e3:.0f} ms)"
+    note = ", mostly sockets" if setup.gpus == 1 else ""  # That flatters the guard.
+    return f"{log} (control {control}, step {seconds * 1e3:.0f} ms{note})"
 
 
 _BENCHMARK = {"backends": ("nccl",), "is_benchmark": True}

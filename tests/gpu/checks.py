@@ -17,7 +17,7 @@ from rankguard._cli import main
 from rankguard._context import holding, unguarded
 from rankguard._digests.device import device_digests, digester_for
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_torch_ops
-from tests import faults, routes
+from tests import faults, routes, stand_in
 from tests.gpu.job import Check
 
 CHECKS = {}
@@ -145,7 +145,8 @@ def miswired_group(setup):
             return dist.ProcessGroupGloo(store, size - 1 - rank, size, timeout)
         return dist.ProcessGroupNCCL(store, size - 1 - rank, size, dist.ProcessGroupNCCL.Options())
 
-    dist.Backend.register_backend("reversed", create, devices=[setup.device])
+    devices = ["cpu", "cuda"] if setup.backend == "gloo" else [setup.device]
+    dist.Backend.register_backend("reversed", create, devices=devices)
     faults.keep_own_rank(group := dist.new_group(backend="reversed"))
     return group
 
@@ -175,6 +176,20 @@ def repair(setup):
 def chaos(setup):
     assert senders(routes.flat(payload(setup))) == senders(routes.awaited(payload(setup))) == (1, 0)
     assert_counts(2)
+
+
+@check("The first digest does not wait behind a receive", backends=NCCL, least_ranks=2, seconds=60)
+def first_use(setup):
+    message = torch.ones(1, device=setup.device)
+    mine, output = payload(setup), routes.empty_flat(payload(setup))
+    with holding(unguarded, True):
+        dist.all_gather_into_tensor(output, mine)  # NCCL connects, and loads its own kernels.
+    receiving = dist.get_rank() == 0
+    dist.recv(message, 1) if receiving else dist.send(message, 0)
+    work = dist.irecv(message, 1) if receiving else None
+    dist.all_gather_into_tensor(output, mine)
+    work.wait() if receiving else dist.send(message, 0)
+    assert_counts(1)
 
 
 @check("No host sync under `log`", backends=NCCL)
@@ -274,7 +289,8 @@ def ddp(setup):
     model.zero_grad()
     model(batch).sum().backward()
     torch.cuda.synchronize()
-    time.sleep(1)  # NCCL's watchdog holds each Work for a moment.
+    time.sleep(1)
+    connecting(setup)  # NCCL's watchdog keeps a finished call's tensors until the next call.
     assert first.expired()
     stats = assert_same_bits_unguarded(DistributedDataParallel, setup)
     assert (stats.paired >= 5, stats.unpaired) == (True, {}), stats
@@ -309,13 +325,16 @@ def stall(setup):
 
 @check(
     "A hang on different calls is explained",
+    env={"RANKGUARD_STALL": "0"},
     least_ranks=2,
     logs=("call_mismatch", "dist.barrier()", "dist.broadcast(data, 0)"),
     hangs=True,
 )
 def hang(setup):
     connecting(setup)
-    data = torch.ones(1 << 20, device=setup.device)
+    dist.broadcast(data := torch.ones(1 << 20, device=setup.device), 0)  # NCCL connects for it.
+    if not setup.gpus:
+        stand_in.load().behaviour.host_runs_ahead = True
     if dist.get_rank() == 0:
         dist.barrier()
     else:

@@ -42,7 +42,8 @@ class Setup:
         env = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.size}
         env |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
         if self.size > self.gpus:  # NCCL refuses two ranks on one GPU of one host.
-            env |= {"NCCL_HOSTID": f"rankguard-{rank}", "NCCL_IB_DISABLE": 1}
+            env |= {"NCCL_HOSTID": f"rankguard-{rank}", "NCCL_NET": "Socket"}
+            env |= {"NCCL_MNNVL_ENABLE": 0, "NCCL_NVLS_ENABLE": 0}
         return {name: str(value) for name, value in env.items()}
 
 

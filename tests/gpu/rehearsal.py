@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankguard._context import holding
-from rankguard._intercept import devices
+from rankguard._intercept import devices, kernels
 from tests import stand_in
 
 # Forking is quicker, and a GPU does not allow it.
@@ -26,12 +26,13 @@ def begin(setup, folder):
         "Event": lambda: types.SimpleNamespace(record=tuple, query=bool),
         "CUDAGraph": lambda: types.SimpleNamespace(replay=tuple),
         "graph": lambda graph: holding(devices._warming_up, True),
+        "is_current_stream_capturing": bool,
         "set_sync_debug_mode": lambda mode: None,
     }
     for name, fake in fakes.items():
         mock.patch.object(torch.cuda, name, fake).start()  # It must exist.
     if setup.backend == "gloo":
-        os.environ["RANKGUARD_ACCELERATOR_PATH"] = "1"
+        kernels._CPU = torch.device("cpu"), "cuda"
         return "gloo"
     if setup.size > 1 and os.environ.get("REHEARSAL_REFUSES_TWO_RANKS"):
         raise RuntimeError("Duplicate GPU detected")

@@ -237,7 +237,9 @@ class StandIn : public Backend {
   }
 
   Handle barrier(const BarrierOptions& options) override {
-    return launch(options, {}, ON_GLOO(barrier(options)));
+    auto work = launch(options, {}, ON_GLOO(barrier(options)));
+    if (!is_async(options)) stream_->await(stream_->push([] {}));  // It blocks inside its launch.
+    return work;
   }
 
   Handle allgather(std::vector<Tensors>& out, Tensors& in, const AllgatherOptions& options) override {
