@@ -88,6 +88,15 @@ def test_every_route_is_paired_and_its_label_counts(route, env):
     assert_row(ranks[1].findings[0].detail, "ranks 1-2", "label 'tokens'")
 
 
+def test_a_rank_that_leaves_after_an_awaited_broadcast_waits_for_a_slightly_later_one():
+    def program(rank):
+        dist.barrier()
+        time.sleep(0.5 * (rank == 1))
+        dist.broadcast(ones(2), 0, async_op=True).wait()
+
+    assert pairing_of(run_job(program, 3)) == [(2, {})] * 3
+
+
 def test_a_compiled_all_reduce_is_paired_without_a_graph_break():
     def program(rank):
         total = torch.compile(
@@ -519,7 +528,7 @@ def test_a_call_in_a_window_is_paired_with_one_made_singly_and_an_estimate_takes
 def test_ranks_that_switch_off_after_the_same_call_do_not_miss_each_others_guard(slow):
     def program(rank):
         dist.barrier()
-        time.sleep(2 * (rank == slow))
+        time.sleep(3.5 * (rank == slow))  # Longer than a rank waits when it leaves.
         work = dist.all_reduce(ones(1), async_op=True)
         rankguard.disable()
         work.wait()
@@ -533,7 +542,7 @@ def test_ranks_that_switch_off_after_the_same_call_do_not_miss_each_others_guard
 def test_a_rank_that_switches_off_one_call_early_is_missed_at_that_call(early):
     def program(rank):
         dist.barrier()
-        time.sleep(2 * (rank != early))
+        time.sleep(3.5 * (rank != early))
         work = dist.all_reduce(ones(1), async_op=True)
         if rank == early:
             rankguard.disable()

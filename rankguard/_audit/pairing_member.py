@@ -93,13 +93,16 @@ class PairingMember:
             self.post(wanted=through)
         return through, self._requests
 
+    @property
+    def last_has_completed(self) -> bool:
+        return bool(self._open) and self._open[-1].call.blocking and not self.state.on_device
+
     def is_settled(self, request: tuple[int, int], is_patient: bool) -> bool:
-        """Only a patient request waits for late ranks, and only for a call that has completed."""
+        """Only a patient request waits for late ranks."""
         through, serial = request
         if self._closed >= through or not self._open:
             return True
-        has_completed = self._open[-1].call.blocking and not self.state.on_device
-        return self._served >= serial and not (is_patient and has_completed)
+        return self._served >= serial and not is_patient
 
     def on_poll(self, reached: int) -> None:
         if self._last is None:

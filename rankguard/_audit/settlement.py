@@ -47,7 +47,10 @@ class Settlement:
             records.pop()
         if records or (self.scope is Scope.COLLECTED and not group.collector.is_idle):
             return False
-        is_patient = self.scope in (Scope.COMPLETED, Scope.COLLECTED)
+        # A rank that leaves has no later chance, and a broadcast may have completed without all.
+        is_patient = self.scope is Scope.COLLECTED or (
+            self.scope is Scope.COMPLETED and group.pairing.last_has_completed
+        )
         return request is None or group.pairing.is_settled(request, is_patient)
 
     def _covers(self, record: Record) -> bool:
