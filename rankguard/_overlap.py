@@ -11,12 +11,26 @@ from functools import lru_cache
 
 import torch
 
-from rankguard._call import span_of
+from rankguard._call import Span, span_of
 
 # A view's place in the list, offset, shape and strides, with offset and strides in elements.
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 # Its shape and strides.
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def extent_of(tensors: Sequence[torch.Tensor]) -> Span:
+    """The least span that holds them all."""
+    spans = list(map(span_of, _with_elements(tensors)))
+    return (min(spans)[0], max(end for _, end in spans)) if spans else (0, 0)
+
+
+def spans_meet(span: Span, other: Span) -> bool:
+    return span[0] < other[1] and other[0] < span[1]
+
+
+def is_within(span: Span, outer: Span) -> bool:
+    return outer[0] <= span[0] and span[1] <= outer[1]
 
 
 def share_memory(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> bool:

@@ -132,6 +132,7 @@ class Settings:
         "ACTION",
         "once a wait is hopeless: log (the default) or exit",
     )
+    deep: bool = _setting(False, _boolean, "BOOL", "also look for silent mistakes, at some cost")
     store: str | None = _setting(
         None, _folder, "DIR", "for MPI, which has no store: a shared folder for this job alone"
     )

@@ -20,6 +20,7 @@ from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import (
     SYNTAX,
+    Settings,
     SettingsError,
     load_settings,
     switched_off,
@@ -62,7 +63,7 @@ def enable(**keywords: object) -> None:
         earlier = reporter.settings
         if _lifecycle is not None:
             _lifecycle.end_batches()  # Earlier calls are judged under the settings of their time.
-        reporter.configure(settings)
+        _configure(settings)
         if _lifecycle is None and "torch" in sys.modules:
             _install()
         if _lifecycle is None or not _job_is_running():
@@ -90,6 +91,7 @@ def disable() -> None:
         _keywords.clear()
         if _lifecycle is not None and _patches is not None:
             _lifecycle.leave()
+            _lifecycle.configure_deep(False)
             _patches.undo()
         _lifecycle = _patches = None
 
@@ -127,6 +129,12 @@ def start_on_import() -> None:
     when_torch_is_imported(_on_torch)
 
 
+def _configure(settings: Settings) -> None:
+    reporter.configure(settings)
+    if _lifecycle is not None:
+        _lifecycle.configure_deep(settings.deep)
+
+
 def _on_torch() -> None:
     with _lock:
         if not _wanted or _lifecycle is not None:
@@ -158,6 +166,7 @@ def _install() -> None:
         calls = CallGuard()
         lifecycle = Lifecycle(calls, _before_job)
         _lifecycle, _patches = lifecycle, install_hooks(calls, lifecycle)
+        lifecycle.configure_deep(reporter.settings.deep)
     except Exception as error:
         _wanted = False
         log.warning(
@@ -172,7 +181,7 @@ def _before_job() -> bool:
     if switched_off():
         disable()
         return False
-    reporter.configure(load_settings(_keywords))
+    _configure(load_settings(_keywords))
     _warn_of_unknown_variables()
     _register_worker_exit()
     return True

@@ -9,6 +9,8 @@ from functools import partial
 from rankguard import _reasons as reasons
 from rankguard._audit import budget, messages
 from rankguard._audit.answers import Failure
+from rankguard._audit.evidence_collector import EvidenceCollector
+from rankguard._audit.evidence_member import EvidenceMember
 from rankguard._audit.group_audit import GroupAudit
 from rankguard._audit.member import Member
 from rankguard._audit.messages import Row, Section, decode
@@ -23,6 +25,8 @@ from rankguard._journal.record import Record
 _MOST_HELD_SECTIONS = 1 << 14
 _MOST_DROPPED_KEYS = 1024
 
+_Role = PairingCollector | EvidenceCollector | EvidenceMember
+
 
 class Auditor:
     """Its methods only post rows. `step` delivers them."""
@@ -32,7 +36,7 @@ class Auditor:
     ) -> None:
         self._peers, self._outcomes = Peers(mailbox, rank, world_size), outcomes
         self.watch = Watch(self._peers, program, outcomes, self._partings)
-        self._pairers: dict[PairingCollector, None] = {}  # Those that have work to do.
+        self._active: dict[_Role, None] = {}  # Those that have work to do.
         self._parts: dict[str, GroupAudit] = {}
         self._busy: dict[Member, None] = {}
         # Mail about groups that this rank has not made yet, and its senders.
@@ -139,12 +143,13 @@ class Auditor:
             due = now
         if self._settlements:
             self._settlements = [s for s in self._settlements if not self._finish_if_settled(s)]
+            due = now if self._peers.has_own_mail else due
         self._peers.flush()
         if self._on_store_free is not None and not self._store_users:
             self._on_store_free()
             self._on_store_free = None
         pause = max(min(self._next_tick, due) - now, 0.0)
-        if self._pairers:
+        if self._active:
             pause = min(pause, 0.05)
         if self._busy:  # Nothing wakes us when a device delivers, or a call completes.
             pause = min(pause, max((now - self._last_event) / 8, 5e-4), 0.05)
@@ -154,8 +159,8 @@ class Auditor:
         while True:
             if self._busy:
                 self._busy = {member: None for member in self._busy if member.advance(now)}
-            if self._pairers:
-                self._pairers = {pairer: None for pairer in self._pairers if pairer.advance(now)}
+            if self._active:
+                self._active = {role: None for role in self._active if role.advance(now)}
             if not (sections := self._peers.take_own()):
                 return
             self._peers.flush()  # Our own verdicts may run the program's logging handlers.
@@ -173,15 +178,23 @@ class Auditor:
                 if kind == messages.ASK:
                     self._busy[part.member] = None
                 elif kind == messages.CALLS and part.pairer is not None:
-                    self._pairers[part.pairer] = None
+                    self._active[part.pairer] = None
+                elif kind == messages.EVIDENCE and part.comparer is not None:
+                    self._active[part.comparer] = None
+                elif kind == messages.SHOW:
+                    self._active[part.evidence] = None
 
     def _on_unknown_group(self, sender: int, section: Section) -> None:
         kind, key, rows = section
         if key not in self._dropped:
             self._held.append((sender, section))
             return
-        for number, *_ in rows:
-            if kind == messages.ASK:
+        for number, *rest in rows:
+            if kind == messages.SHOW:
+                self._peers.post(sender, messages.EVIDENCE, key, ((), None, number))
+            elif kind == messages.EVIDENCE and (request := rest[0]) is not None:
+                self._peers.post(sender, messages.FOUND, key, ((), request[0]))
+            elif kind == messages.ASK:
                 self._peers.post(sender, messages.BLANK, key, (number,))
             elif kind == messages.CALLS:
                 self._peers.post(sender, messages.PAIRED, key, (0, 0, {}, (0, reasons.TAGS_LOST)))
@@ -212,18 +225,18 @@ class Auditor:
 
     def _on_departure(self, part: GroupAudit, rank: int, now: float) -> None:
         part.on_departure(rank, now)
-        if part.pairer is not None:
-            self._pairers[part.pairer] = None
+        self._active |= dict.fromkeys(part.sole_collectors)
 
     def _leave_groups(self, parts: Collection[GroupAudit], now: float, reason: str | None) -> None:
         """Post all that the peers may still need. With a `reason`, this process stays."""
         for part in parts:
             part.member.leave_tags(now)
             part.pairing.post(end=reason)
+            part.evidence.post()
         self._exchange_with_self(now)
         for part in parts:
-            if part.pairer is not None:
-                part.pairer.close()
+            for collector in part.sole_collectors:
+                collector.close()
         self._exchange_with_self(now)
 
     def _partings(self) -> dict[str, str]:
@@ -250,7 +263,8 @@ class Auditor:
             nbytes += member.round_bytes
             member.round_exchanges.clear()
             part.pairing.post_round()
-            if posted := part.pairing.round_bytes:  # Its answer comes in a message of its own.
+            # Their answers come in a message of their own.
+            if posted := part.pairing.round_bytes + part.evidence.post():
                 exchanges.add((False, part.pairing.collector))
                 nbytes, pairings, part.pairing.round_bytes = nbytes + posted, pairings + 1, 0
         if exchanges:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from rankguard._audit import messages
 from rankguard._audit.collector import Collector
+from rankguard._audit.evidence_collector import EvidenceCollector
+from rankguard._audit.evidence_member import EvidenceMember
 from rankguard._audit.member import Member
 from rankguard._audit.messages import Row
 from rankguard._audit.outcomes import Outcomes
@@ -27,9 +29,11 @@ class GroupAudit:
         self.member = Member(state, peers, outcomes)
         self.collector = Collector(state.group, state.key, peers)
         self.pairing = PairingMember(state, peers, outcomes)
-        self.pairer = (
-            PairingCollector(state, peers) if self.pairing.collector == peers.rank else None
-        )
+        self.evidence = EvidenceMember(state, self.pairing.collector, peers, outcomes)
+        is_collector = self.pairing.collector == peers.rank
+        self.pairer = PairingCollector(state, peers) if is_collector else None
+        self.comparer = EvidenceCollector(state, peers) if is_collector else None
+        self.sole_collectors = [each for each in (self.pairer, self.comparer) if each is not None]
 
     def receive(self, sender: int, kind: int, rows: list[Row], now: float) -> None:
         if kind in _TO_COLLECTOR:
@@ -40,6 +44,12 @@ class GroupAudit:
             self.pairing.on_poll(*rows[-1])
         elif kind == messages.PAIRED:
             self.pairing.on_answers(rows)
+        elif kind == messages.EVIDENCE and self.comparer is not None:
+            self.comparer.on_evidence(sender, rows)
+        elif kind == messages.SHOW:
+            self.evidence.on_poll(rows[-1], now)
+        elif kind == messages.FOUND:
+            self.evidence.on_results(rows)
         elif kind == messages.ASK:
             self.member.on_asks(sender, rows, now)
         else:
@@ -49,11 +59,11 @@ class GroupAudit:
         self.collector.on_departure(self.group_ranks[rank], now)
         self.member.on_departure(rank, now)
         self.pairing.on_departure(rank)
-        if self.pairer is not None:
-            self.pairer.on_departure(rank)
+        for collector in self.sole_collectors:
+            collector.on_departure(rank)
 
     def tick(self, now: float, lost_before: float) -> None:
         self.member.tick(now, lost_before)
         self.collector.tick(lost_before)
-        if self.pairer is not None:
-            self.pairer.tick(now)
+        for collector in self.sole_collectors:
+            collector.tick(now)

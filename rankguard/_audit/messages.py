@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Raise this with any change to the messages, the tags, the summaries or the digests.
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 
 # From a member to the call's collector. Each row starts with the call's number.
 SUMMARY = 0  # Its form, its summary, and its site's signature.
@@ -35,6 +35,11 @@ SETTLED = 13  # The reply: this rank needs the store no longer.
 WHERE = 14  # An inquiry's turn.
 HERE = 15  # That turn, the rank's position, and those of the dead on its host.
 RULING = 16  # Whether all waits were looked at, and any `Ruling` for this rank.
+# For deep checks, from a member to the collector of its group's pairing: evidence, any request
+# with its serial number and last call, and the poll that it answers.
+EVIDENCE = 17
+SHOW = 18  # From the collector: a poll's serial number, and the last call that it asks about.
+FOUND = 19  # Results for this member, and the request served.
 
 
 class Known(enum.IntEnum):

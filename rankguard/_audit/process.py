@@ -123,5 +123,5 @@ class Process:
 
 def _finding(problem: Problem, launched: Launched, state: GroupState) -> Finding:
     number, call = launched[:2]
-    sequence = None if call.is_message else number
+    sequence = None if call.is_message or not number else number
     return reporter.finding_for(problem, call.op, call.site, state.group, sequence=sequence)

@@ -8,6 +8,7 @@ from rankguard import _reasons as reasons
 from rankguard._audit.answers import Answer, Balanced, Tags
 from rankguard._call import Parts
 from rankguard._chaos import selection
+from rankguard._checks.crossing import crossing_problem
 from rankguard._checks.slots import check_drill
 from rankguard._checks.verdict import judge
 from rankguard._finding import Problem, error_for
@@ -49,8 +50,9 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
     for problem in verdict.problems:
         _respond(record, state, problem, outputs)
     sites = {} if origin is None else _sites_in(answer, record, state)
-    if sites and (crossed := state.crossings.see(plan, record.number, sites)):
-        _respond(record, state, crossed)
+    crossing = sites and state.crossings.see(plan.route.pattern, plan.site, record.number, sites)
+    if crossing:
+        _respond(record, state, crossing_problem(state.group, crossing))
 
     if verdict.unverified:
         record.give_up(verdict.unverified)

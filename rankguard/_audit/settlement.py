@@ -27,9 +27,10 @@ class Settlement:
     through: dict[GroupState, int]  # A group is taken out once it is settled.
     scope: Scope
     done: Callable[[], object]
-    pairs: bool = False  # Whether it also covers the pairing of all calls so far.
+    pairs: bool = False  # Whether it also covers the pairing of all calls so far, and deep checks.
     _records: dict[GroupState, list[Record]] = field(default_factory=dict)
     _requests: dict[GroupState, tuple[int, int]] = field(default_factory=dict)
+    _evidence_requests: dict[GroupState, int] = field(default_factory=dict)
 
     def start(self, group: GroupAudit, now: float) -> None:
         state = group.state
@@ -51,7 +52,12 @@ class Settlement:
         is_patient = self.scope is Scope.COLLECTED or (
             self.scope is Scope.COMPLETED and group.pairing.last_has_completed
         )
-        return request is None or group.pairing.is_settled(request, is_patient)
+        if request is None or not group.pairing.is_settled(request, is_patient):
+            return request is None
+        # Only now, since a member has its evidence on a call by the time that the call is paired.
+        if group.state not in self._evidence_requests:
+            self._evidence_requests[group.state] = group.evidence.hurry()
+        return group.evidence.is_settled(self._evidence_requests[group.state])
 
     def _covers(self, record: Record) -> bool:
         if self.scope is Scope.LAUNCHED:

@@ -255,7 +255,7 @@ def _worth_waiting_for(through: Mapping[GroupState, int], pairs: bool) -> dict[G
     return {
         state: last
         for state, last in through.items()
-        if (last or (pairs and state.trace.launched)) and not state.stalled
+        if (last or (pairs and (state.trace.launched or state.has_evidence))) and not state.stalled
     }
 
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from rankguard._call import Pattern
+from rankguard._call import Group, Pattern
 from rankguard._finding import Problem
 from rankguard._site import LEVEL_BYTES, Site
 from rankguard._text import printable, short_site
-
-if TYPE_CHECKING:
-    from rankguard._journal.plan import Plan
 
 _REMEMBERED_CALLS = 32
 
@@ -30,6 +27,12 @@ class _Pairing(NamedTuple):
         return _levels(self.signatures.get(peer, self.site.signature))[level]
 
 
+class Crossing(NamedTuple):
+    peer: int
+    level: int
+    cycle: list[_Pairing]  # The latest call is first.
+
+
 class CrossingWatch:
     """Different lines alone prove nothing: ranks may take different branches to one call.
 
@@ -43,18 +46,19 @@ class CrossingWatch:
             lambda: deque(maxlen=_REMEMBERED_CALLS)
         )
 
-    def see(self, plan: Plan, number: int, sites: Mapping[int, bytes]) -> Problem | None:
+    def see(
+        self, pattern: Pattern, site: Site, number: int, sites: Mapping[int, bytes]
+    ) -> Crossing | None:
         """`sites` has the site's signature for each of some peers."""
-        site = plan.site
         # A callback runs on the caller's stack or on a worker's, as timing has it.
         others = {
             peer: signature
             for peer, signature in sites.items()
             if signature != site.signature and _root(signature) == _root(site.signature)
         }
-        if not others or (site.in_rooted_helper and not plan.route.pattern.rooted):
+        if not others or (site.in_rooted_helper and not pattern.rooted):
             return None  # `gather_object` all-gathers sizes, and its root may rotate.
-        history = self._mismatched[plan.route.pattern]
+        history = self._mismatched[pattern]
         now = _Pairing(number, site, others)
         visited = {part for s in {p.site for p in history} for part in _levels(s.signature)}
         visited.difference_update(_levels(site.signature))
@@ -65,7 +69,7 @@ class CrossingWatch:
                     if cycle := _cycle(history, now, peer, level):
                         for pairing in cycle:
                             history.remove(pairing)
-                        return _crossed(plan, peer, level, [now, *cycle])
+                        return Crossing(peer, level, [now, *cycle])
         history.append(now)
         return None
 
@@ -91,7 +95,8 @@ def _cycle(history: deque[_Pairing], now: _Pairing, peer: int, level: int) -> li
     return cycle
 
 
-def _crossed(plan: Plan, peer: int, level: int, cycle: list[_Pairing]) -> Problem:
+def crossing_problem(group: Group, crossing: Crossing) -> Problem:
+    peer, level, cycle = crossing
     stacks = [pairing.site.stack for pairing in cycle]
     # Through a shared helper, the innermost lines agree. Show the first that do not.
     depth = next(
@@ -100,7 +105,7 @@ def _crossed(plan: Plan, peer: int, level: int, cycle: list[_Pairing]) -> Proble
     line = {p.mine(level): short_site((p.site.stack or [p.site.where])[depth]) for p in cycle}
     steps = [
         f"call {p.sequence} paired {line[p.mine(level)]} here with"
-        f" {line[p.theirs(peer, level)]} on {plan.group.describe(peer)}"
+        f" {line[p.theirs(peer, level)]} on {group.describe(peer)}"
         for p in sorted(cycle, key=lambda pairing: pairing.sequence)[:4]
     ]
     remedy = (

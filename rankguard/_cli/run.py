@@ -40,7 +40,8 @@ def add_parser(commands: Any) -> None:
         epilog=_EPILOG,
     )
     for name, (_, metavar, text) in _OPTIONS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+        bare: dict[str, Any] = {"nargs": "?", "const": "1"} if metavar == "BOOL" else {}
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text, **bare)
     add_strict_option(parser)
     add_command_argument(parser)
     parser.set_defaults(handler=handle)

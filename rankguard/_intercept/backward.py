@@ -29,6 +29,7 @@ class Caller(NamedTuple):
 
 
 _callers: dict[int, Caller] = {}  # The program's threads that are in `backward()`.
+passes = 0  # How many times one has entered it.
 served: dict[int, int] = {}  # For each of torch's threads, the caller that it last made a call for.
 
 
@@ -36,7 +37,8 @@ def install_backward_hook(patches: Patches) -> None:
     inner = getattr(torch.autograd, _ENTRY)
 
     def register(frame: FrameType) -> None:
-        thread = threading.get_ident()
+        global passes
+        thread, passes = threading.get_ident(), passes + 1
         if _graph_task() < 0:  # If not it is nested, as for a checkpoint.
             _callers[thread] = Caller(thread, frame, copy_context())
 
@@ -55,6 +57,10 @@ def install_backward_hook(patches: Patches) -> None:
     # Torch's compiler copies the one name to the other.
     for module in (torch.autograd.graph, torch.autograd):
         patches.replace(module, _ENTRY, hide_from_dynamo(run_backward))
+
+
+def is_running_backward() -> bool:
+    return _graph_task() >= 0
 
 
 def is_in_backward(frame: FrameType) -> bool:

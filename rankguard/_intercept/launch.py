@@ -14,6 +14,7 @@ class Launch:
     """Starts the program's call, untouched, and remembers how that went."""
 
     results: tuple[Any, ...] = ()  # What the call returned, once it has.
+    then: Callable[[Any], object] | None = None  # It is given the Work, straight after the launch.
     failed = False
     was_rejected = False  # Torch itself raised, so the peers have seen nothing.
 
@@ -42,6 +43,8 @@ class Launch:
                 with log_internal_errors:
                     self._lost_contact()
             raise
+        if self.then is not None:
+            self.then(self.work())
 
     def work(self) -> Any:
         """The Work of a call that has been launched, if it has one."""

@@ -220,3 +220,9 @@ OPS_WITHOUT_SLOTS = {
     "recv_": (Op("recv", RECEIVE), None),
     "recv_any_source_": (Op("recv", RECEIVE), None),
 }
+
+# What a program may call on a group itself.
+METHODS = {
+    *(method for row in OPS.values() for method in row.methods),
+    *(method or op.name for op, method in OPS_WITHOUT_SLOTS.values()),
+}

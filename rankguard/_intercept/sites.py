@@ -66,6 +66,7 @@ _CACHE_SIZE = 4096
 
 # The code objects are kept so that their ids stay theirs.
 _cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+_is_programs: dict[tuple[str, str], bool] = {}  # By module and file.
 
 
 def find_site(skipped: int = 0) -> Site:
@@ -100,6 +101,21 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
+    return frames
+
+
+def program_frames() -> list[FrameType]:
+    """This thread's frames, innermost first, without torch's, ours and the standard library's."""
+    frames = []
+    for frame in frames_from(sys._getframe(1).f_back):
+        source = module_of(frame), frame.f_code.co_filename
+        if (is_programs := _is_programs.get(source)) is None:
+            if len(_is_programs) >= _CACHE_SIZE:
+                _is_programs.clear()
+            is_programs = not (_is_plumbing(frame) or is_within(source[0], ("torch",)))
+            _is_programs[source] = is_programs
+        if is_programs:
+            frames.append(frame)
     return frames
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from time import monotonic
 from typing import Any
 
@@ -24,6 +25,15 @@ raw_get_future: Any = Work.get_future
 
 # After one of these the program can learn of completion without our seeing it.
 _SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "block_current_stream")
+
+# By their ids, the Works that deep mode holds, so that the program's `wait()` comes on the same
+# Python object. Whoever counts a Work's references must allow for these.
+kept_works: dict[int, Any] = {}
+
+
+def references_to_kept(key: int) -> int:
+    """How many more references than `kept_works` a Work has."""
+    return sys.getrefcount(kept_works.get(key)) - 2
 
 
 def install_work_hooks(patches: Patches, listener: CallListener) -> None:

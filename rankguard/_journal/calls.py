@@ -10,6 +10,7 @@ import torch
 from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, RECEIVE, Call, LayOut, Op
 from rankguard._context import unguarded
+from rankguard._deep.guard import DeepGuard
 from rankguard._intercept.backends import name_of
 from rankguard._intercept.backward import program_thread
 from rankguard._intercept.devices import capturing_anywhere, capturing_graph
@@ -35,15 +36,19 @@ class CallGuard:
     def __init__(self) -> None:
         self.job = Job()
         self.in_flight = CallsInFlight()
+        self.deep: DeepGuard | None = None
         self._prepared: set[torch.device] = set()
 
     @property
     def watching(self) -> bool:
-        return bool(self.in_flight.by_work) or self.job.uses_devices
+        is_watching = bool(self.in_flight.by_work) or self.job.uses_devices
+        return is_watching or (self.deep is not None and self.deep.is_waiting)
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None:
         entry = InFlight(self.job.state_of(call.process_group, call.device_type), call)
         try:
+            if self.deep is not None:
+                self.deep.watch(call, entry.state, lay_out, launch, self.in_flight)
             if launch_call(entry, call, lay_out, launch, self.job, self.in_flight):
                 self._track(entry)
                 if call.site.waits_in_cpp and entry.work is not None:
@@ -58,6 +63,8 @@ class CallGuard:
 
     def own_collective(self, call: Call, launch: Launch) -> None:
         state = self.job.state_of(call.process_group, call.device_type)
+        if self.deep is not None:
+            self.deep.watch(call, state, (), launch, self.in_flight)
         with state.lock:
             state.trace.launch(launch, state.trace.steps.with_slots(call, None))
 
@@ -68,6 +75,8 @@ class CallGuard:
         deferred = reason_nothing_runs(call, state)
         if tensors and (state.on_device or call.device_type != "cpu"):
             self._prepare_device(call, state)
+        if self.deep is not None:
+            self.deep.watch(call, state, tensors, launch, self.in_flight)
         launch_without_slots(call, tensors, launch, state, deferred)
         if unguarded.get():
             return
@@ -87,6 +96,8 @@ class CallGuard:
         state = self.job.state_of(call.process_group, call.device_type)
         if state.on_device or call.device_type != "cpu":
             self._prepare_device(call, state)
+        if self.deep is not None:
+            self.deep.watch(call, state, tensors, launch, self.in_flight)
         launch_message(call, tensors, launch, state)
         if call.op.pattern is RECEIVE and self.watching:
             self._note_write(call, tensors, launch, None)  # It is not in order with collectives.
@@ -99,6 +110,8 @@ class CallGuard:
         if state is None:
             launch()
             return
+        if self.deep is not None:  # It may be a barrier.
+            self.deep.forget([state])
         steps = state.trace.steps.unknown(op.name)
         if op.pattern.has_slots and not unguarded.get():
             with state.lock:
@@ -124,12 +137,16 @@ class CallGuard:
     def completed(self, work: Any, waited: bool) -> None:
         if reporter.stall is not None:
             reporter.end_stall_of(program_thread())
+        if self.deep is not None:
+            self.deep.completed(work, waited)
         calls = self.in_flight.by_work
         if (entry := calls.get(id(work))) is not None:
             earlier = self._implied_by(entry) if len(calls) > 1 else ()
             self._complete(entry, earlier, waited)
 
     def lost(self, work: Any, reason: str) -> None:
+        if self.deep is not None:
+            self.deep.lost(work)
         entry = self.in_flight.by_work.get(id(work))
         if entry is not None:
             for earlier in self._implied_by(entry):
@@ -138,6 +155,8 @@ class CallGuard:
             entry.state.has_failed |= reason == reasons.FAILED
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self.deep is not None:
+            self.deep.tensors_waited(tensors)
         with no_torch_modes():
             waited = self.in_flight.writing(tensors)
         for entry in waited:  # Torch has let go of them all, and the first to complete may sweep.
@@ -151,6 +170,8 @@ class CallGuard:
                 entry.drop_outputs(reasons.NEVER_WAITED)
 
     def device_synchronized(self) -> None:
+        if self.deep is not None:
+            self.deep.device_synchronized()
         for entry in self.in_flight.all():
             if not entry.is_queued or not entry.belongs_to_python:
                 continue

@@ -10,6 +10,7 @@ from typing import Any
 from rankguard import _reasons as reasons
 from rankguard._call import Group
 from rankguard._checks.crossing import CrossingWatch
+from rankguard._deep.evidence import Evidence
 from rankguard._finding import RankGuardError
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.rules import rules_for
@@ -22,6 +23,7 @@ from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
 
 _CALLS_TO_CONFIRM = 3
+_MOST_EVIDENCE = 1 << 16
 
 
 class GroupState:
@@ -50,6 +52,8 @@ class GroupState:
         # Of a call on a GPU's tensors, by a backend that blocks the host, as gloo does.
         self.last_download: Download | None = None
         self.crossings = CrossingWatch()
+        self.evidence: deque[Evidence] = deque(maxlen=_MOST_EVIDENCE)  # Deep mode's, for the audit.
+        self.has_evidence = False
 
         self.refusal: str | None = None  # Why its calls are no longer recorded, as a reason.
         self.explanation = ""  # For a `guard_inactive` finding.
@@ -121,6 +125,10 @@ class GroupState:
             self._launching = False
             raise
         return work
+
+    def submit(self, evidence: Evidence) -> None:
+        self.evidence.append(evidence)
+        self.has_evidence = True
 
     def is_new_fault(self, site: Site) -> bool:
         """Whether this is the first time that a call from `site`'s line has a wrong own slot."""

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, Call, Span, span_of, tensors_of
+from rankguard._call import BARRIER, Call, Span, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.backward import program_thread
 from rankguard._intercept.devices import capturing_anywhere, capturing_graph
 from rankguard._intercept.rules import GLOO
-from rankguard._intercept.work import functional_calls_in_flight, raw_is_completed
+from rankguard._intercept.work import functional_calls_in_flight, kept_works, raw_is_completed
 from rankguard._journal.group import GroupState
 from rankguard._journal.plan import Plan
 from rankguard._journal.readings import current_stream
 from rankguard._journal.record import Record
-from rankguard._overlap import share_memory
+from rankguard._overlap import extent_of, share_memory
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
 
@@ -53,7 +53,7 @@ class InFlight:
         return self.tensors or tensors_of(self.call.outputs)
 
     def measure_extent(self) -> Span:
-        self.extent = _extent_of(self.written)
+        self.extent = extent_of(self.written)
         return self.extent
 
     @property
@@ -87,7 +87,7 @@ class InFlight:
 
     @property
     def handle_is_held(self) -> bool:
-        return sys.getrefcount(self.work) > _OUR_REFERENCES
+        return sys.getrefcount(self.work) > _OUR_REFERENCES + (id(self.work) in kept_works)
 
     @property
     def belongs_to_python(self) -> bool:
@@ -143,7 +143,7 @@ class CallsInFlight:
 
     def writing(self, tensors: Sequence[torch.Tensor]) -> list[InFlight]:
         """The calls that write any element of `tensors`."""
-        start, end = _extent_of(tensors)
+        start, end = extent_of(tensors)
         near = [
             entry
             for entry in self.all()
@@ -185,8 +185,3 @@ def _has_ended(entry: InFlight) -> bool:
     # Gloo's reduce-scatter does its last step in `wait()`, and is never complete before.
     is_lazy = entry.state.kind == GLOO and entry.call.route.pattern.reduces
     return is_lazy or bool(raw_is_completed(entry.work))
-
-
-def _extent_of(tensors: Iterable[torch.Tensor]) -> Span:
-    spans = [span_of(t) for t in tensors if t.layout is torch.strided and t.numel()]
-    return (min(spans)[0], max(end for _, end in spans)) if spans else (0, 0)

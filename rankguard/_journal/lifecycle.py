@@ -14,12 +14,14 @@ from rankguard import _reasons as reasons
 from rankguard._call import Group
 from rankguard._chaos.observations import start_observing
 from rankguard._checks.rank_order import check_group_order, check_mesh_order
+from rankguard._deep.guard import DeepGuard
 from rankguard._finding import Problem
 from rankguard._intercept import backends
 from rankguard._intercept.devices import capturing_anywhere
 from rankguard._intercept.groups import can_keep_rank_order
 from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.threads import means_lost_contact
+from rankguard._intercept.work import kept_works
 from rankguard._journal.calls import CallGuard
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight
@@ -74,6 +76,15 @@ class Lifecycle:
         with log_internal_errors:
             self._calls.job.configure_chaos()
 
+    def configure_deep(self, is_on: bool) -> None:
+        calls = self._calls
+        with log_internal_errors:
+            if is_on and calls.deep is None:
+                calls.deep = DeepGuard(self._world)
+            elif not is_on and calls.deep is not None:
+                deep, calls.deep = calls.deep, None
+                deep.close()
+
     def leave(self) -> None:
         """Stop guarding a job that goes on."""
         self._end_job(job_goes_on=True)
@@ -111,7 +122,10 @@ class Lifecycle:
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._calls.job, self._calls.in_flight)))
+        kept = self._calls.job, self._calls.in_flight, dict(kept_works)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        if self._calls.deep is not None:
+            self._calls.deep.forget(None)
         self._calls.job.last_calls.disown()
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
@@ -153,6 +167,11 @@ class Lifecycle:
             problem = check_mesh_order(name, asked, group.global_ranks, can_keep_rank_order())
             _warn(problem, "DeviceMesh", site, group)
 
+    def _world(self) -> GroupState | None:
+        job = self._calls.job
+        states = job.states(dist.group.WORLD) if job.audit and dist.is_initialized() else []
+        return next((state for state in states if state.backend is not None), None)
+
     def _start(self, store: Any, rank: int, size: int, late: bool) -> None:
         self._end_job(job_goes_on=False)  # An earlier start may have failed halfway.
         with log_internal_errors:
@@ -180,6 +199,8 @@ class Lifecycle:
                 job.audit.stop(job.states(), job_goes_on, job.hosts_store)
 
     def _abandon_calls(self, states: list[GroupState]) -> None:
+        if self._calls.deep is not None:
+            self._calls.deep.forget(states)
         for entry in self._calls.in_flight.all():
             if entry.state in states:
                 self._calls.in_flight.abandon(entry, reasons.NEVER_WAITED)

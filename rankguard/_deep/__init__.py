@@ -1,0 +1,1 @@
+"""Deep mode: checks that cost more, or that reach into the program."""

@@ -1,0 +1,66 @@
+"""An asynchronous call's output is used before its wait, whether or not the data has arrived."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from rankguard._deep.source import quoted
+from rankguard._deep.watched import Check, Watched
+from rankguard._deep.write_before_wait import write_problem
+from rankguard._finding import Problem
+from rankguard._intercept.sites import find_site, frames_from, module_of
+from rankguard._intercept.tensors import filled_bases
+from rankguard._intercept.tripwire import Tripwire, wires_on
+from rankguard._intercept.uses import Use
+from rankguard._overlap import share_memory
+
+_REMEDY = (
+    "Call `wait()` on that call's own Work first. Until then the output may hold its old values,"
+    " and on gloo a wait for a later call does not stand in for it."
+)
+
+
+def wire_outputs(watched: Watched) -> Check:
+    """A view's base is wired only if the call fills it. An input never is: to read one is fine."""
+    if not watched.outputs or _is_under_dynamo():
+        return
+    yield
+    wire = watched.wire = Tripwire(partial(_report, watched), watched.own_slots)
+    for tensor in (*watched.outputs, *filled_bases(watched.outputs)):
+        wire.attach(tensor)
+    yield
+
+
+def check_earlier_calls(watched: Watched, pending: Sequence[Watched]) -> None:
+    """A collective reads its inputs and writes its outputs, as any other function does."""
+    uses = ((Use.READ, watched.inputs), (Use.WRITE, watched.outputs))
+    wired = [(use, wire) for use, tensors in uses for t in tensors for wire in wires_on(t)]
+    for earlier in filter(watched.may_meet, pending):
+        is_in_order = earlier.state is watched.state and watched.state.on_device
+        for use, wire in wired:
+            if wire is earlier.wire and not is_in_order:
+                wire.trip(use, watched.call.op.name)
+        if share_memory(earlier.outputs, watched.inputs):
+            watched.is_settled = False
+        written = [*earlier.outputs, *(earlier.inputs if is_in_order else ())]
+        if share_memory(written, watched.outputs):
+            earlier.is_disturbed = True
+
+
+def _report(watched: Watched, use: Use, function: str) -> None:
+    call, site = watched.call, find_site()
+    name = f"`{function}`" if function and not function.startswith("__") else "this line"
+    if use.writes:
+        watched.is_disturbed = True
+        watched.report(write_problem(f"{name} changes the output of", call), site)
+    else:
+        detail = f"{name} reads the output of this {call.op.name} before its wait:"
+        detail += f"\n  {quoted(call.site)}"
+        watched.report(Problem("read_before_wait", "warning", detail, _REMEDY), site)
+
+
+def _is_under_dynamo() -> bool:
+    """It would trace the code after this call, and specialise it on the wired class."""
+    return any(module_of(f) == "torch._dynamo.eval_frame" for f in frames_from(sys._getframe()))

@@ -1,0 +1,97 @@
+"""A call as the deep checks see it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rankguard._call import Call, Chunks, Span, require_memory
+from rankguard._deep.evidence import Comparison, Evidence
+from rankguard._finding import Problem
+from rankguard._intercept.backward import program_thread
+from rankguard._intercept.tripwire import Tripwire
+from rankguard._journal.group import GroupState
+from rankguard._journal.readings import read_digests
+from rankguard._journal.record import Reading
+from rankguard._overlap import extent_of, spans_meet
+from rankguard._reporting.reporter import reporter
+from rankguard._site import Site
+
+
+class Ending(enum.IntEnum):
+    """How the program learnt that a call is complete."""
+
+    UNSEEN = 0  # It may have, some time ago.
+    IMPLIED = 1  # Just now, from another call. A device's tensors may not be ready on this stream.
+    AWAITED = 2  # Just now, and the tensors can be read.
+
+
+# A check runs up to its first `yield` before the launch, and up to its second after it. The second
+# gives how the call ended. A check that returns sooner has no interest in the rest.
+Check = Generator[None, Ending, None]
+
+
+@dataclass(slots=True, eq=False)
+class Watched:
+    """Its tensors are those that can be read as they lie. An all-reduce's are on both sides."""
+
+    call: Call
+    state: GroupState
+    inputs: Sequence[torch.Tensor]
+    outputs: Sequence[torch.Tensor]
+    own_slots: Sequence[Span] = ()  # The parts of the outputs that only copy this rank's input.
+    has_handle: bool = False  # Its Work goes to Python, where a wait for it shows.
+    is_settled: bool = True  # No earlier call may still be writing its inputs.
+    is_disturbed: bool = False  # A later call writes its tensors, or a write has been reported.
+    number: int = 0  # From its launch on, if the ranks are known to number it alike.
+    wire: Tripwire | None = None
+    checks: list[Check] = field(default_factory=list)
+    thread: int = field(default_factory=program_thread)
+    _extents: Sequence[Span] = ()
+
+    def may_meet(self, other: Watched) -> bool:
+        """A quick test that is true if the two calls share any memory."""
+        for each in (self, other):
+            each._extents = each._extents or (extent_of(each.inputs), extent_of(each.outputs))
+        return any(spans_meet(mine, theirs) for mine in self._extents for theirs in other._extents)
+
+    @property
+    def on_device(self) -> bool:
+        return self.state.on_device or self.call.device_type != "cpu"
+
+    @property
+    def is_the_programs_to_await(self) -> bool:
+        """A sharding library has its own ways to order its calls, which are not the user's."""
+        site = self.call.site
+        return self.has_handle and not (self.call.blocking or site.blocks or site.owner)
+
+    def digest(self, tensor: torch.Tensor) -> Reading:
+        """Raises `MemoryGone` if the tensor's storage has been freed."""
+        parts = [Chunks((tensor,), (tensor.shape,), tensor.is_contiguous(), True)]
+        require_memory(parts)
+        return read_digests(parts, self.on_device)
+
+    def submit(
+        self,
+        comparison: Comparison | None,
+        read: Callable[[], Any],
+        explain: Callable[[Any], Problem | None],
+        is_coming: bool = True,
+    ) -> Evidence:
+        """Hand evidence on this call to the audit."""
+        subject, call = (self.state.trace.key, self.number), self.call
+        evidence = Evidence(
+            comparison, subject, read, explain, call.op.name, call.site, self.number, is_coming
+        )
+        if self.number:
+            self.state.submit(evidence)
+        return evidence
+
+    def report(self, problem: Problem, site: Site) -> None:
+        """Make a finding that needs no other rank."""
+        op, group, number = self.call.op.name, self.state.group, self.number or None
+        reporter.report(reporter.finding_for(problem, op, site, group, sequence=number), site)

@@ -1,0 +1,81 @@
+"""An asynchronous call's input or output is changed before its wait."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from rankguard._call import ALL_REDUCE, BROADCAST, REDUCE, Call, span_of
+from rankguard._deep.evidence import LATER
+from rankguard._deep.source import quoted
+from rankguard._deep.watched import Check, Ending, Watched
+from rankguard._finding import Problem
+from rankguard._intercept.tensors import version_of
+from rankguard._journal.record import Reading, peek
+from rankguard._overlap import share_memory
+
+_REMEDY = (
+    "Call `wait()` first, or give the call a tensor of its own. Until then the backend may read or"
+    " write these at any moment, so the result depends on timing."
+)
+
+
+def write_problem(what: str, call: Call) -> Problem:
+    detail = f"{what} this {call.op.name} before its wait:\n  {quoted(call.site)}"
+    return Problem("write_before_wait", "warning", detail, _REMEDY)
+
+
+def check_writes(watched: Watched) -> Check:
+    """Finds the writes that pass the tripwire by, as all to an input do."""
+    call = watched.call
+    if call.route.pattern is REDUCE or not watched.is_settled:  # Gloo scribbles on that input.
+        return
+    # An alias is safe from a later `t_()` or `.data =` on the program's tensor.
+    sent = [t.detach() for t in watched.inputs if _stays_the_same(t, watched)]
+    before = list(map(watched.digest, sent))
+    counted = [t for t in watched.inputs if _counts_only_the_programs_writes(t, watched)]
+    if not (sent or counted):
+        return
+    yield
+    versions = [(tensor, _layout(tensor), version_of(tensor)) for tensor in counted]
+    ending = yield
+    if ending is Ending.UNSEEN or watched.is_disturbed:
+        return
+    side = "tensor" if call.route.pattern is ALL_REDUCE else "input"
+    problem = write_problem(f"something changed the {side} of", call)
+    if any(_layout(t) == layout and version_of(t) != version for t, layout, version in versions):
+        watched.report(problem, call.site)
+    elif not watched.on_device:
+        if list(map(watched.digest, sent)) != before:
+            watched.report(problem, call.site)
+    elif ending is Ending.AWAITED and sent:
+        after = list(map(watched.digest, sent))
+        watched.submit(None, partial(_differ, before, after), lambda _: problem)
+
+
+def _stays_the_same(tensor: torch.Tensor, watched: Watched) -> bool:
+    return span_of(tensor) in watched.own_slots or not share_memory([tensor], watched.outputs)
+
+
+def _counts_only_the_programs_writes(tensor: torch.Tensor, watched: Watched) -> bool:
+    """A version is shared by all views of one base, and a backend's own copies add to it."""
+    call = watched.call
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    if call.route.pattern not in (ALL_REDUCE, BROADCAST):
+        return not share_memory([tensor], watched.outputs)
+    is_direct = watched.state.rules.on_stream or call.device_type == "cpu"
+    is_single = len(watched.inputs) == 1 and "coalesced" not in call.op.name
+    return is_direct and is_single and tensor.is_contiguous() and call.reduce_op != "AVG"
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    """To change this counts as a write too."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _differ(before: Sequence[Reading], after: Sequence[Reading]) -> object:
+    old, new = list(map(peek, before)), list(map(peek, after))
+    return LATER if None in (*old, *new) else old != new or None

@@ -1,0 +1,49 @@
+"""Runs many small programs in one job in deep mode, and tells their findings apart."""
+
+import torch.distributed as dist
+
+import rankguard
+from tests.jobs import run_job
+
+DEEP = {"RANKGUARD_DEEP": "1"}
+
+
+class Cases(dict):
+    """A decorator that collects programs by name. Each takes its rank."""
+
+    def __call__(self, program):
+        self[program.__name__] = program
+        return program
+
+
+def findings_by_case(cases, size=2, env=(), run=run_job, **options):
+    """For each case, each rank's findings. Each has a new guard, so none affects another."""
+
+    def program(rank):
+        found = {}
+        for name, case in cases.items():
+            rankguard.disable()
+            rankguard.enable()
+            before = len(rankguard.findings())
+            case(rank)
+            dist.barrier()
+            rankguard.flush()
+            found[name] = rankguard.findings()[before:]
+        return found
+
+    ranks = run(program, size, env=DEEP | dict(env), **options)
+    return {name: [rank.value[name] for rank in ranks] for name in cases}
+
+
+def assert_each_finds(kind, found, on=None):
+    """Every case has that kind and no other, on the ranks `on` or else on all."""
+    for name, ranks in found.items():
+        kinds = [{finding.kind for finding in findings} for findings in ranks]
+        expected = [{kind} if on is None or rank in on else set() for rank in range(len(ranks))]
+        assert kinds == expected, (name, ranks)
+
+
+def assert_none_finds(found):
+    alarms = [f"{name}: {f}" for name, ranks in found.items() for rank in ranks for f in rank]
+    assert not alarms, "\n".join(alarms)
+    assert len(found) > 0
