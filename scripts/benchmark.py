@@ -159,7 +159,7 @@ def cpu(rounds):
         measure("barrier", dist.barrier)
 
     def measure(op, call):
-        guards = GUARDS if op == "gather" else ["log"]  # Nobody waits for a pairing.
+        guards = GUARDS if op == "gather" else ["log", "deep"]  # Nobody waits for a pairing.
         times = {name: [] for name in ("plain", "control", *guards)}
         for _, name in itertools.product(range(rounds), times):
             audit = audit_seconds if name in GUARDS else float
@@ -247,8 +247,18 @@ def training(rounds):
     def program(rank):
         measure("FSDP2", sharded)
         measure("DDP", lambda model: DistributedDataParallel(model, bucket_cap_mb=1))
+        measure("By hand", lambda model: model, average_gradients)
 
-    def measure(name, distribute):
+    def average_gradients(model):
+        """Deep mode wires, digests and reads the loop of each of these 48 calls."""
+        works = {}
+        for name, parameter in model.named_parameters():
+            works[name] = dist.all_reduce(parameter.grad, async_op=True)
+        for name, parameter in model.named_parameters():
+            works[name].wait()
+            parameter.grad /= 2
+
+    def measure(name, distribute, after_backward=lambda model: None):
         layers = [
             torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in "abcd"
         ]
@@ -258,6 +268,7 @@ def training(rounds):
         def step():
             optimizer.zero_grad()
             model(batch).square().mean().backward()
+            after_backward(model)
             optimizer.step()
 
         seconds, ratios = interleaved(dict.fromkeys(("plain", "control", *GUARDS), step), 2, rounds)

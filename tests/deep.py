@@ -3,9 +3,7 @@
 import torch.distributed as dist
 
 import rankguard
-from tests.jobs import run_job
-
-DEEP = {"RANKGUARD_DEEP": "1"}
+from tests.jobs import DEEP, run_job
 
 
 class Cases(dict):

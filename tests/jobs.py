@@ -38,6 +38,7 @@ LAZY = {"TORCH_GLOO_LAZY_INIT": "1"}
 REPAIR = {"RANKGUARD_ACTION": "repair"}
 RAISE = {"RANKGUARD_ACTION": "raise"}
 BATCH = {"RANKGUARD_BATCH": "4"}
+DEEP = {"RANKGUARD_DEEP": "1"}
 PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
 

@@ -19,6 +19,7 @@ import rankguard
 from tests import routes
 from tests.jobs import (
     ACCELERATOR_PATH,
+    DEEP,
     LAZY,
     RAISE,
     REPAIR,
@@ -48,7 +49,7 @@ def start_gather(rank):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_gives_the_same_bits_guarded(name):
     plain = run_job(WORKLOADS[name], unguarded=(0, 1))
-    for env in (RAISE, ACCELERATOR_PATH | {"RANKGUARD_BATCH": "4"}):
+    for env in (RAISE, DEEP, DEEP | ACCELERATOR_PATH | {"RANKGUARD_BATCH": "4"}):
         guarded = run_job(WORKLOADS[name], env=env)
         assert [rank.value for rank in guarded] == [rank.value for rank in plain]
         assert_clean(guarded)

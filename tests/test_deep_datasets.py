@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
-from tests.deep import DEEP, Cases, assert_each_finds, assert_none_finds, findings_by_case
-from tests.jobs import assert_clean, line_of, log_of, run_job
+from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.jobs import DEEP, assert_clean, line_of, log_of, run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="items are read on Linux only")
 COUNT = 100

@@ -16,8 +16,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from tests.deep import DEEP, Cases, assert_each_finds, assert_none_finds, findings_by_case
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, assert_row, line_of, log_of, run_job
+from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    DEEP,
+    RAISE,
+    assert_clean,
+    assert_row,
+    line_of,
+    log_of,
+    run_job,
+)
 
 NAMES = ["errors", "tokens", "seconds"]
 Split = enum.Enum("Split", "TRAIN TEST")

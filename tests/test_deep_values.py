@@ -10,9 +10,10 @@ import torch.distributed.nn.functional as differentiable
 
 import rankguard
 from tests import faults
-from tests.deep import DEEP, Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import (
     ACCELERATOR_PATH,
+    DEEP,
     PATHS,
     RAISE,
     assert_clean,

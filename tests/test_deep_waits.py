@@ -16,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from tests import stand_in
-from tests.deep import DEEP, Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import (
     ACCELERATOR_PATH,
+    DEEP,
     PATHS,
     RAISE,
     assert_clean,

@@ -12,34 +12,44 @@ from rankguard import _reasons
 from rankguard._cli import main
 from rankguard._finding import KINDS
 from tests import routes
-from tests.jobs import ROOT, assert_clean, run_command, run_job, torchrun
+from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def run_examples(text):
+def run_examples(text, folder, env=None):
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
+    path = write_program(folder, "\n".join(examples))
 
     def program(rank):
         names = {"torch": torch, "dist": dist, "rankguard": rankguard, "rank": rank}
-        exec(compile("\n".join(examples), "example.py", "exec"), names | {"gather": routes.as_list})
+        exec(compile(path.read_text(), path, "exec"), names | {"gather": routes.as_list})
 
-    return run_job(program, 3)
+    return run_job(program, 3, env=env)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_has_an_example_that_causes_it(kind):
+def test_each_kind_has_an_example_that_causes_it(kind, tmp_path):
     section = page("findings.md").split(f"\n## {kind}\n")[1].split("\n## ")[0]
     assert "**Fix:**" in section
-    assert set(run_examples(section)[0].kinds) == {kind}
+    env = DEEP if section.lstrip().startswith("Warning, in [deep mode]") else None
+    assert set(run_examples(section, tmp_path, env)[0].kinds) == {kind}
+
+
+@pytest.mark.parametrize("kind", ["label_mismatch", "crossed_calls", "content_mismatch"])
+def test_each_example_of_deep_mode_needs_it(kind, tmp_path):
+    [section] = [part for part in page("deep-mode.md").split("\n## ") if f"\n[`{kind}`]" in part]
+    assert "**Fix:**" in section
+    assert set(run_examples(section, tmp_path, DEEP)[1].kinds) == {kind}
+    assert_clean(run_examples(section, tmp_path))
 
 
 @pytest.mark.parametrize("name", ["gather-with-rank.md", "doctor.md"])
-def test_the_examples_hold(name):
-    assert_clean(run_examples(page(name)), None)
+def test_the_examples_hold(name, tmp_path):
+    assert_clean(run_examples(page(name), tmp_path), None)
 
 
 def test_the_sample_report_is_real_output(capsys):

@@ -92,6 +92,8 @@ def test_the_variable_switches_it_on_and_uninstalling_leaves_nothing(
     offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"
     check(*pip, "install", *offline, *requirement(kind, source))
     assert loaded() == loaded(RANKGUARD=" off", RANKGUARD_CHAOS="1") == ""
+    assert loaded(RANKGUARD="0", RANKGUARD_DEEP="1") == loaded(RANKGUARD_DEEP="No") == ""
+    assert loaded(RANKGUARD_DEEP="1", RANKGUARD_CHAOS="off") == "rankguard"
     assert loaded(RANKGUARD="1") == loaded(RANKGUARD_CHAOS="fuzz") == "rankguard"
     assert (python.parent / "rankguard").exists()
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from tests import faults
-from tests.jobs import REPAIR, assert_clean, run_job
+from tests.jobs import DEEP, REPAIR, assert_clean, run_job
 
 SIZE = 4
 
@@ -84,10 +84,11 @@ def test_results_are_the_same_and_an_injected_misorder_names_both_lines(library)
     pytest.importorskip(library)
     program, folder = LIBRARIES[library]
     plain = run_job(counting_gathers(program), SIZE, env=as_torchrun_would, unguarded=range(SIZE))
-    guarded = run_job(program, SIZE, env=as_torchrun_would)
-    assert [rank.value for rank in guarded] == [rank.value[0] for rank in plain]
     assert plain[0].value[1] > 0
-    assert_clean(guarded, verified=plain[0].value[1])
+    for env in (as_torchrun_would, lambda rank: as_torchrun_would(rank) | DEEP):
+        guarded = run_job(program, SIZE, env=env)
+        assert [rank.value for rank in guarded] == [rank.value[0] for rank in plain]
+        assert_clean(guarded, verified=plain[0].value[1])
 
     def faulty(rank):
         faults.misorder_gathers_on_every_group()

@@ -20,6 +20,7 @@ from rankguard._intercept import windows
 from tests import routes
 from tests.jobs import (
     ACCELERATOR_PATH,
+    DEEP,
     PATHS,
     RAISE,
     SETTINGS,
@@ -304,7 +305,7 @@ def a_call_in_a_callback(rank):
         a_call_in_a_callback,
     ],
 )
-@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
 def test_correct_programs_that_look_like_mistakes(program, env):
     assert_all_paired(run_job(program, 3, env=env | RAISE))
 
@@ -414,7 +415,7 @@ def pipeline(rank):
         pipeline,
     ],
 )
-@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
 def test_torchs_own_ways_to_train_are_all_paired(program, env):
     assert_all_paired(run_job(program, env=env | RAISE))
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rankguard
 from tests import faults
-from tests.jobs import assert_clean, run_job
+from tests.jobs import DEEP, assert_clean, run_job
 
 SIZE = 4
 SUBGROUPS = ([0, 1, 2, 3], [0, 2, 3], [1, 3], [2])
@@ -115,8 +115,12 @@ def runner(steps):
 @several_jobs
 @given(programs(GATHERS + OTHERS, 0, len(SUBGROUPS), SIZE), environments)
 def test_guarded_equals_unguarded_and_every_call_is_counted(steps, env):
-    guarded = run_job(runner(steps), SIZE, env=env, timeout=30)
     plain = run_job(runner(steps), SIZE, unguarded=range(SIZE), timeout=30)
+    for mode in ({}, DEEP):
+        assert_as_unguarded(run_job(runner(steps), SIZE, env=env | mode, timeout=30), plain, steps)
+
+
+def assert_as_unguarded(guarded, plain, steps):
     assert [rank.value for rank in guarded] == [rank.value for rank in plain]
     assert_clean(guarded)
     allowed = {"only the root can check", "samples cannot tell the chunks apart"}

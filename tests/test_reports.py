@@ -305,6 +305,13 @@ def test_run_passes_a_clean_job_and_its_options_on(tmp_path):
     assert run_command(*RANKGUARD, "run", *options, "--", sys.executable, program).returncode == 0
 
 
+@pytest.mark.parametrize(("options", "value"), [(["--deep"], "1"), (["--deep", "off"], "off")])
+def test_a_switch_of_run_needs_no_value(options, value):
+    source = "import os; print(os.environ['RANKGUARD_DEEP'])"
+    result = run_command(*RANKGUARD, "run", *options, "--", sys.executable, "-c", source)
+    assert result.stdout == f"{value}\n"
+
+
 @pytest.mark.parametrize(("source", "status"), [("pass", 2), ("exit(7)", 7)])
 def test_run_never_passes_when_nothing_was_checked(source, status):
     result = run_command(*RANKGUARD, "run", "--", sys.executable, "-c", source)

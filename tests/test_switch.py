@@ -28,9 +28,10 @@ def test_import_is_silent_and_does_not_import_torch_even_with_bad_settings():
     assert (result.returncode, result.stdout, result.stderr) == (0, "True 0 False\n", "")
 
 
-def test_rankguard_0_wins_over_import_enable_and_chaos():
+def test_rankguard_0_wins_over_import_enable_chaos_and_deep_mode():
     source = "import rankguard; rankguard.enable(); print(rankguard.is_enabled())"
     assert python(source, RANKGUARD=" Off ", RANKGUARD_CHAOS="fuzz").stdout == "False\n"
+    assert python(source, RANKGUARD="0", RANKGUARD_DEEP="1").stdout == "False\n"
 
 
 def test_rankguard_0_in_a_forked_worker_switches_it_off():
@@ -116,6 +117,7 @@ def test_a_destroy_that_was_imported_before_the_guard_is_seen():
         ("RANKGUARD_OPS", "gather,broadcast", "gather, scatter, all_to_all, reduce_scatter"),
         ("RANKGUARD_IGNORE", "order_mismach:*", "order_mismatch, content_mismatch"),
         ("RANKGUARD_BATCH", "0", "an integer from 1"),
+        ("RANKGUARD_DEEP", "very", "1, true, yes, on, 0"),
         ("RANKGUARD_CHAOS", "lots", "off, fuzz, drill"),
         ("RANKGUARD_CHAOS_SEED", "1.5", "an integer"),
     ],

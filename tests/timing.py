@@ -11,6 +11,7 @@ GUARDS = {
     "log": {},
     "raise": {"action": "raise"},
     "raise, batch=64": {"action": "raise", "batch": 64},
+    "deep": {"deep": True},
 }
 
 

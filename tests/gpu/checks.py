@@ -22,6 +22,7 @@ from tests.gpu.job import Check
 
 CHECKS = {}
 NCCL = ("nccl",)
+DEEP = {"RANKGUARD_DEEP": "1"}
 
 
 def check(title, **options):
@@ -305,6 +306,26 @@ def backward(setup):
     rankguard.flush()
     found = [(finding.kind, finding.site) for finding in rankguard.findings()]
     assert found == [("label_mismatch", f"{__file__}:{line}")], rankguard.findings()
+
+
+CHECKS["deep_ops"] = Check(every_op, "Every op, in deep mode", DEEP)
+CHECKS["deep_fsdp"] = Check(fsdp, "FSDP2 in deep mode", DEEP, least_ranks=2)
+
+
+@check("Deep mode finds early uses and a repeated sum", env=DEEP, least_ranks=2)
+def deep(setup):
+    work = dist.all_reduce(total := payload(setup), async_op=True)
+    total.sum()
+    work.wait()
+    dist.all_reduce(total)
+    mine = payload(setup)
+    work = dist.all_gather_into_tensor(routes.empty_flat(mine), mine, async_op=True)
+    mine.mul_(1)  # It leaves the values, so the gather is sound whoever wins the race.
+    work.wait()
+    torch.cuda.synchronize()
+    rankguard.flush()
+    kinds = sorted(finding.kind for finding in rankguard.findings())
+    assert kinds == ["read_before_wait", "reduced_twice", "write_before_wait"], kinds
 
 
 @check(
