@@ -3,7 +3,8 @@
 import torch.distributed as dist
 
 import rankguard
-from tests.jobs import DEEP, run_job
+from rankguard._intercept.work import raw_is_completed
+from tests.jobs import DEEP, await_condition, run_job
 
 
 class Cases(dict):
@@ -12,6 +13,12 @@ class Cases(dict):
     def __call__(self, program):
         self[program.__name__] = program
         return program
+
+
+def arrived(work):
+    """Wins the race: the call is complete, but neither the program nor the guard has been told."""
+    await_condition(lambda: raw_is_completed(work))
+    return work
 
 
 def findings_by_case(cases, size=2, env=(), run=run_job, **options):

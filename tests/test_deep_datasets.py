@@ -4,8 +4,9 @@ import dataclasses
 import multiprocessing
 import os
 import random
-import sys
 import time
+import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
+from rankguard._deep.system_calls import libseccomp
 from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import DEEP, assert_clean, line_of, log_of, run_job
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="items are read on Linux only")
+pytestmark = pytest.mark.skipif(not libseccomp(), reason="items are read only with libseccomp")
 COUNT = 100
 
 
@@ -61,7 +63,9 @@ DIFFERENT = {
     "arrays in dicts": lambda rank, i: {"pixels": image(shuffled(rank)[i]).numpy(), "none": None},
     "dataclasses": lambda rank, i: Example(Path(str(shuffled(rank)[i])), [1, 2]),
     "with the index": lambda rank, i: (i, image(shuffled(rank)[i])),
-    "within each class": lambda rank, i: (image(i // 10 * 10 + (i + rank) % 10), i // 10),
+    "names within each class": lambda rank, i: (f"{i // 10}/{(i + rank) % 10}", i // 10),
+    "with an id": lambda rank, i: (image(shuffled(rank)[i]), torch.tensor([i]), i + 1),
+    "objects": lambda rank, i: types.SimpleNamespace(pixels=image(shuffled(rank)[i])),
     "augmented, with labels": lambda rank, i: (torch.rand(3), shuffled(rank)[i] % 10),
     "only on the last rank": lambda rank, i: i * i + (rank == 2),
 }
@@ -74,6 +78,9 @@ ALIKE = {
     "with the time": lambda rank, i: {"at": time.time_ns(), "pixels": image(i)},
     "with the rank": lambda rank, i: (image(i % 3), rank, os.getpid()),
     "with noise of each rank's own": lambda rank, i: (image(i + 1000 * rank), f"scan{i}"),
+    "with noise of each rank's own, and labels": lambda rank, i: (image(i + 1000 * rank), i % 10),
+    "with negatives of its own": lambda rank, i: (i // 5, shuffled(rank)[i]),
+    "under a folder of its own": lambda rank, i: (f"/cache{rank}/{i}", image(i)),
     "dicts in other orders": lambda rank, i: dict(
         [("a", i * 2), ("b", {i, 8})][:: 1 - 2 * (rank % 2)]
     ),
@@ -109,6 +116,62 @@ def a_sampler_that_iterates_by_itself(rank):
 def the_second_of_two_samplers(rank):
     for dataset in (shuffled(0), shuffled(rank)):
         shard(dataset)
+
+
+def listed(item, **lists):
+    """A dataset that keeps lists of names, and whose item comes from the numbers in them."""
+    dataset = Items(lambda i: item(*(numbers[i] for numbers in lists.values())))
+    vars(dataset).update(
+        {name: [f"{name}/{n}" for n in numbers] for name, numbers in lists.items()}
+    )
+    return dataset
+
+
+@different
+def files_within_each_class(rank):
+    order = [i // 10 * 10 + (i + rank) % 10 for i in range(COUNT)]
+    shard(listed(lambda number: (torch.rand(3), number // 10), files=order))
+
+
+@different
+def masks_that_are_not_sorted_as_their_images_are(rank):
+    shard(listed(lambda *pair: tuple(map(image, pair)), images=range(COUNT), masks=shuffled(rank)))
+
+
+@different
+def files_whose_items_cannot_be_read(rank):
+    shard(listed(lambda number: 1 / 0, files=shuffled(rank)))
+
+
+class Sorting(DistributedSampler):
+    def __init__(self, dataset, sorts):
+        super().__init__(dataset)
+        sorts and dataset.sort()
+
+    def __iter__(self):
+        return iter(range(self.rank, len(self.dataset), self.num_replicas))
+
+
+@different
+def a_sampler_with_its_own_start_in_a_loader(rank):
+    list(DataLoader(dataset := shuffled(rank), 4, sampler=Sorting(dataset, sorts=False)))
+
+
+@alike
+def a_sampler_that_sorts_once_it_has_been_made(rank):
+    list(DataLoader(dataset := shuffled(rank), 4, sampler=Sorting(dataset, sorts=True)))
+
+
+@alike
+def a_listing_that_is_not_the_one_indexed(rank):
+    shard(listed(lambda number, _: image(number), files=range(COUNT), found=shuffled(rank)))
+
+
+@alike
+def partners_drawn_from_the_same_files(rank):
+    dataset = listed(lambda number: torch.rand(3), files=range(COUNT))
+    dataset.partners = random.Random(rank).sample(dataset.files, COUNT)
+    shard(dataset)
 
 
 @alike
@@ -192,6 +255,9 @@ def test_reading_items_leaves_no_trace_in_the_process_or_on_disk(tmp_path):
             log.flush()
             (tmp_path / f"cache-{index}").touch()
 
+        def saving(index):
+            torch.save(index, tmp_path / f"saved-{index}")  # It opens its file in C++.
+
         def state():
             randoms = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[2]
             outside = sorted(os.listdir(tmp_path)), Path(log.name).read_text(), counter.value
@@ -201,7 +267,7 @@ def test_reading_items_leaves_no_trace_in_the_process_or_on_disk(tmp_path):
         with source.open("rb") as file, (tmp_path / f"log{rank}").open("w") as log:
             dist.barrier()
             before = state()
-            [shard(Items(item)) for item in (seeking, counting, logging)]
+            [shard(Items(item)) for item in (seeking, counting, logging, saving)]
             dist.barrier()
             assert state() == before
         with pytest.raises(ChildProcessError):
@@ -211,9 +277,26 @@ def test_reading_items_leaves_no_trace_in_the_process_or_on_disk(tmp_path):
         assert (rank.kinds, rank.stdout) == (["dataset_mismatch"], "")  # So the items were read.
 
 
-def test_an_item_that_never_comes_costs_a_few_seconds_and_lengths_are_still_compared():
+def test_an_item_that_never_comes_is_waited_for_once_and_lengths_are_still_compared():
     def program(rank):
-        shard(Items(lambda index: time.sleep(1000), COUNT + rank))
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(None))
+        for _ in range(3):
+            shard(Items(lambda index: time.sleep(1000), COUNT + rank))
         dist.barrier()
+        return len(forks)
 
-    assert run_job(program, env=DEEP, timeout=30)[0].kinds == ["dataset_mismatch"]
+    rank = run_job(program, env=DEEP, timeout=30)[0]
+    assert (rank.value, rank.kinds) == (1, ["dataset_mismatch"] * 3)
+
+
+def test_a_warning_that_python_shows_once_is_not_shown_again():
+    def program(rank):
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.simplefilter("default")
+            for _ in range(3):
+                warnings.warn("once", stacklevel=1)
+                shard(range(COUNT))
+        return len(shown)
+
+    assert run_job(program, env=DEEP)[0].value == 1

@@ -169,6 +169,23 @@ def functional(rank):
         funcol.all_reduce(value, "max", dist.group.WORLD).wait()
 
 
+@disordered
+def in_a_function_that_calls_eval_and_vars(rank):
+    torch.nn.Identity().eval()
+    metrics = types.SimpleNamespace(**metrics_of(rank))
+    for _name, value in vars(metrics).items():
+        total(value)
+
+
+@disordered
+def by_recursion(rank):
+    def visit(tree):
+        for _name, branch in tree.items():
+            visit(branch) if isinstance(branch, dict) else total(branch)
+
+    visit({split: metrics_of(0) for split in names_of(rank)})
+
+
 @ordered
 def over_sorted_keys(rank):
     metrics = metrics_of(rank)
@@ -230,6 +247,22 @@ def round_a_ring(rank):
     for source in [(rank + step) % 2 for step in range(2)]:
         blocks[source] += 1
         total()
+
+
+@ordered
+def blocks_that_go_round_a_ring(rank):
+    blocks, block = {}, torch.rand(2)
+    for source in (1 - rank, rank):
+        block = funcol.permute_tensor(block, [1, 0], dist.group.WORLD) + 0
+        blocks[source] = block
+
+
+@ordered
+def training_on_a_dict_of_tasks(rank):
+    model = torch.nn.Linear(2, 1)
+    for _task, batch in metrics_of(rank).items():
+        model(batch).backward()
+        total(model.weight.grad)
 
 
 @ordered
@@ -492,6 +525,17 @@ def the_same_after_an_error(rank):
             losses()
         except AssertionError:
             counts()
+
+
+@uncrossed
+def the_rank_that_runs_out_of_batches_says_so(rank):
+    for epoch in range(4):
+        for _ in range(2 + (rank + epoch) % 2):
+            dist.all_reduce(done := torch.zeros(1))
+            if done:
+                break
+        else:
+            dist.all_reduce(torch.ones(1))
 
 
 @uncrossed

@@ -10,7 +10,7 @@ import torch.distributed.nn.functional as differentiable
 
 import rankguard
 from tests import faults
-from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.deep import Cases, arrived, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import (
     ACCELERATOR_PATH,
     DEEP,
@@ -141,6 +141,35 @@ def it_is_scaled_behind_torchs_back(rank):
     total = summed(noise(rank))
     total.numpy()[:] /= SIZE
     summed(total)
+
+
+def reduced(tensor, reduction):
+    result = tensor.clone()
+    dist.all_reduce(result)
+    if reduction == "mean":
+        result /= dist.get_world_size()
+    return result
+
+
+@copied
+def a_helper_that_could_have_averaged(rank):
+    reduced(summed(noise(rank)), "sum")
+
+
+@in_place
+def and_divided_by_something_else(rank):
+    total, count = summed(noise(rank)), 500
+    dist.all_reduce(total)
+    return total / count, count / SIZE
+
+
+@once
+def a_logger_averages_a_value_that_is_a_total_already(rank):
+    total, ranks = summed(noise(rank)), SIZE
+    reduced(total, "mean")
+    print(sum_of(total)[0].item() / ranks)
+    dist.all_reduce(total)
+    total.mul_(1 / float(ranks))
 
 
 @once
@@ -333,6 +362,7 @@ def a_barrier_completes_it(rank):
 @right
 def it_is_transposed_in_flight(rank):
     work = dist.broadcast(tensor := noise(rank, 2, 3), 0, async_op=True)
+    arrived(work)
     tensor.t_()
     work.wait()
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from tests import stand_in
-from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
+from tests.deep import Cases, arrived, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import (
     ACCELERATOR_PATH,
     DEEP,
@@ -36,10 +36,7 @@ def data(rank, *shape):
 
 
 def summing(tensor):
-    """The race is always won: the data has arrived, but the program cannot know that."""
-    work = dist.all_reduce(tensor, async_op=True)
-    time.sleep(0.01)
-    return work
+    return arrived(dist.all_reduce(tensor, async_op=True))
 
 
 def gathering(rank):
@@ -221,6 +218,65 @@ def an_optimizer_steps_too_early(rank):
 
 
 @reads
+def the_call_was_given_a_gradients_data(rank):
+    weight = torch.ones(2, requires_grad=True)
+    weight.sum().backward()
+    work = summing(weight.grad.data)
+    torch.optim.SGD([weight]).step()
+    work.wait()
+
+
+@reads
+def the_call_was_given_a_detached_loss(rank):
+    loss = torch.ones(2, requires_grad=True).sum()
+    work = summing(loss.detach())
+    loss.item()
+    work.wait()
+
+
+@writes
+def a_gradients_data_is_scaled(rank):
+    weight = torch.ones(2, requires_grad=True)
+    weight.sum().backward()
+    work = dist.all_reduce(weight.grad.data, async_op=True)
+    weight.grad.data /= 2
+    work.wait()
+
+
+@correct
+def the_call_marks_its_tensor_dirty(rank):
+    class Starting(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            works.append(summing(tensor))
+            context.mark_dirty(tensor)
+            return tensor
+
+    works = []
+    Starting.apply(torch.ones(2, requires_grad=True) * 2)
+    works[0].wait()
+
+
+@correct
+def autograd_still_takes_a_gradient_in_flight_without_a_copy(rank):
+    weight, works = torch.ones(2, requires_grad=True), []
+    weight.register_hook(
+        lambda gradient: works.append(dist.all_reduce(gradient.data, async_op=True))
+    )
+    time.sleep(0.05 * rank)
+    (weight * (rank + 1)).sum().backward()
+    works[0].wait()
+    assert weight.grad.tolist() == [3, 3]
+
+
+@correct
+def another_of_its_type_is_made(rank):
+    work = summing(weight := torch.nn.Parameter(data(rank), requires_grad=False))
+    assert type(type(weight)(torch.zeros_like(weight))) is torch.nn.Parameter
+    work.wait()
+
+
+@reads
 def a_parameter(rank):
     model = torch.nn.Linear(2, 1, bias=False)
     work = summing(model.weight)
@@ -231,7 +287,7 @@ def a_parameter(rank):
 @writes
 def an_input_is_refilled(rank):
     _, mine, work = gathering(rank)
-    time.sleep(0.05)
+    arrived(work)
     mine.fill_(7)
     work.wait()
 
@@ -239,7 +295,7 @@ def an_input_is_refilled(rank):
 @writes
 def an_input_is_changed_and_changed_back(rank):
     _, mine, work = gathering(rank)
-    time.sleep(0.05)
+    arrived(work)
     mine.neg_().neg_()
     work.wait()
 
@@ -247,7 +303,7 @@ def an_input_is_changed_and_changed_back(rank):
 @writes
 def an_input_is_changed_behind_torchs_back(rank):
     _, mine, work = gathering(rank)
-    time.sleep(0.05)
+    arrived(work)
     mine.numpy()[2] = 7
     work.wait()
 
@@ -256,7 +312,7 @@ def an_input_is_changed_behind_torchs_back(rank):
 def an_input_that_is_part_of_a_buffer(rank):
     buffer = data(rank, 2, 4)
     work = dist.all_gather_into_tensor(torch.zeros(8), buffer[0], async_op=True)
-    time.sleep(0.05)
+    arrived(work)
     buffer.zero_()
     work.wait()
 
@@ -269,9 +325,9 @@ def an_input_under_inference_mode(rank):
 
 @writes
 def a_view_that_was_taken_before_the_call(rank):
-    early = (tensor := data(rank)).view(2, 2)
+    views = [(tensor := data(rank)).view(2, 2)]
     work = summing(tensor)
-    early /= 2
+    views[0] /= 2
     work.wait()
 
 
@@ -396,6 +452,7 @@ def columns_beside_the_slots(rank):
 @correct
 def the_input_is_given_other_memory(rank):
     _, mine, work = gathering(rank)
+    arrived(work)
     mine.data = torch.ones(4)
     mine.add_(1)
     work.wait()
@@ -404,6 +461,7 @@ def the_input_is_given_other_memory(rank):
 @correct
 def the_input_is_reshaped_in_place(rank):
     _, mine, work = gathering(rank)
+    arrived(work)
     mine.unsqueeze_(0)
     work.wait()
 

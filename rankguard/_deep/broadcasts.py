@@ -61,7 +61,8 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
     if root is None:
         return {}
     sent = tensors[root]
-    wrong = [r for r, held in tensors.items() if held.kind == sent.kind and held[0] != sent.digest]
+    alike = {rank: held for rank, held in tensors.items() if held.kind == sent.kind}
+    wrong = [rank for rank, held in alike.items() if held.digest != sent.digest]
     strided = [rank for rank in (root, *wrong) if not tensors[rank].is_contiguous]
     return dict.fromkeys(wrong, (root, rank_list(wrong), strided and rank_list(strided)))
 

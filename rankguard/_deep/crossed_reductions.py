@@ -20,7 +20,7 @@ from rankguard._journal.group import GroupState
 from rankguard._site import Site
 
 _MOST_SITES, _MOST_LINES, _MOST_STACKS = 8, 8, 1024
-_BRANCHES = ast.If, ast.ExceptHandler, ast.match_case
+_BRANCHES = ast.If, ast.For, ast.While, ast.ExceptHandler, ast.match_case
 
 
 class CrossedReductions:
@@ -60,17 +60,24 @@ class _Group:
     def _is_of_branches(self, crossing: Crossing) -> bool:
         """Whether the ranks only took turns in the branches of one function.
 
-        A rank with nothing to add commonly reduces zeros from an `else`.
+        A rank with nothing to add commonly reduces zeros from an `else`, or after its loop.
         """
         now, *earlier = crossing.cycle
-        theirs = [self._lines.get(p.signatures[crossing.peer], ()) for p in crossing.cycle]
-        theirs_before = set(itertools.chain(*theirs[1:]))
-        mine = [line for line in now.site.stack if _portable(line) in theirs_before]
-        mine_before = [line for p in earlier for line in p.site.stack]
-        others = [line for line in mine_before if _portable(line) in theirs[0]]
-        return any(itertools.starmap(_are_alternatives, itertools.product(mine, others))) or any(
-            _part_in_a_conditional(now.site.stack, p.site.stack) for p in earlier
+        if any(_part_in_a_conditional(now.site.stack, p.site.stack) for p in earlier):
+            return True
+        peers_now, *peers_earlier = (
+            self._lines.get(p.signatures[crossing.peer], ()) for p in crossing.cycle
         )
+        # The lines that the two ranks have swapped.
+        first = _also_in([now.site.stack], peers_earlier)
+        second = _also_in([p.site.stack for p in earlier], [peers_now])
+        pairs = itertools.product(first - second, second - first)
+        return any(itertools.starmap(_are_alternatives, pairs))
+
+
+def _also_in(mine: Iterable[Sequence[str]], theirs: Iterable[Sequence[str]]) -> set[str]:
+    shared = set(itertools.chain(*theirs))
+    return {line for line in itertools.chain(*mine) if _portable(line) in shared}
 
 
 @lru_cache(maxsize=4096)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankguard._deep.evidence import Comparison, Evidence, ranks_by_value
 from rankguard._deep.isolation import run_isolated
 from rankguard._deep.items import Field, digest_fields
+from rankguard._deep.listings import Listing, listings_of
 from rankguard._finding import Problem
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.sites import find_site
 from rankguard._journal.group import GroupState
 from rankguard._reporting.call_table import MOST_ROWS, rank_list
 from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._text import plural
+from rankguard._text import plural, printable
+
+T = TypeVar("T")
 
 _SECONDS = 5.0
 _REMEDY = (
@@ -34,7 +38,8 @@ class _Dataset(NamedTuple):
     shard: int
     shards: int
     length: int
-    fields: Mapping[str, Field]
+    fields: Mapping[str, tuple[Any, ...]]  # Each is a `Field`.
+    listings: Mapping[str, tuple[int, int]]  # Each is a `Listing`.
 
 
 class Samplers:
@@ -43,11 +48,13 @@ class Samplers:
     def __init__(self, world: Callable[[], GroupState | None]) -> None:
         self._world = world
         self._made: Counter[bytes] = Counter()
+        self._slow: set[bytes] = set()  # The stacks whose items did not come in time.
         self._unread = WeakIdKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         patches.wrap(DistributedSampler, "__init__", self._making)
         patches.wrap(DistributedSampler, "__iter__", self._iterating)
+        patches.wrap(DataLoader, "__iter__", self._loading)
 
     def _making(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
@@ -56,9 +63,17 @@ class Samplers:
             self._made[site.signature] += 1
             self._unread[sampler] = site, (site.signature, self._made[site.signature])
             # A dataset may be sorted until its first use, but a subclass may not show us that.
-            owner = next(cls for cls in type(sampler).__mro__ if "__iter__" in vars(cls))
-            if owner is not DistributedSampler:
+            kind = type(sampler)
+            if _owner(kind, "__init__") is DistributedSampler is not _owner(kind, "__iter__"):
                 self._submit(sampler)
+
+    def _loading(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
+        with log_internal_errors:
+            batches = vars(loader).get("batch_sampler")
+            for sampler in (vars(loader).get("sampler"), getattr(batches, "sampler", None)):
+                if isinstance(sampler, DistributedSampler):
+                    self._submit(sampler)
+        return wrapped(*args, **kwargs)
 
     def _iterating(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> Any:
         indices = wrapped(*args, **kwargs)
@@ -73,22 +88,65 @@ class Samplers:
         site, subject = self._unread.pop(sampler)
         shard, shards = int(sampler.rank), int(sampler.num_replicas)
         if 1 < shards <= world.group.size:
-            length = len(sampler.dataset)
-            fields = run_isolated(partial(digest_fields, sampler.dataset, length), _SECONDS)
-            value = tuple(_Dataset(shard, shards, length, fields or {}))
+            dataset, length = sampler.dataset, len(sampler.dataset)
+            fields = self._read(dataset, length, site.signature)
+            value = tuple(_Dataset(shard, shards, length, fields, listings_of(dataset, length)))
             op = "DistributedSampler"
             world.submit(Evidence(COMPARISON, subject, lambda: value, _problem, op, site))
+
+    def _read(self, dataset: Any, length: int, stack: bytes) -> Any:
+        if stack in self._slow:
+            return {}
+        started = time.monotonic()
+        fields = run_isolated(partial(digest_fields, dataset, length), _SECONDS)
+        if time.monotonic() - started >= _SECONDS:
+            self._slow.add(stack)
+        return fields or {}
+
+
+def _owner(kind: type, method: str) -> type:
+    return next(cls for cls in kind.__mro__ if method in vars(cls))
+
+
+def _across(tables: Sequence[Mapping[str, Any]], kind: Callable[..., T]) -> dict[str, set[T]]:
+    """For each name that every rank has, the distinct values."""
+    names = sorted(set.intersection(*map(set, tables)))
+    return {name: {kind(*table[name]) for table in tables} for name in names}
+
+
+def _telling(datasets: Sequence[_Dataset]) -> tuple[list[str], list[str]]:
+    """The fields, and the lists of names, whose differences are not by design."""
+    fields = _across([dataset.fields for dataset in datasets], Field)
+    agreed = [min(values) for values in fields.values() if len(values) == 1]
+    differing = [name for name, values in fields.items() if len(values) > 1]
+    is_identified = any(field.is_identity for field in agreed)
+
+    listings = _across([dataset.listings for dataset in datasets], Listing)
+    in_order = {min(values).names for values in listings.values() if len(values) == 1}
+    reordered = [
+        name
+        for name, values in listings.items()
+        if len(names := {listing.names for listing in values}) == 1 and not names & in_order
+    ]
+    if is_identified and not differing:  # The list is not the one that is indexed.
+        reordered = []
+    # Beside labels that agree, numbers may be each rank's own noise or negatives. Beside an
+    # identity that agrees, so may text.
+    if agreed:
+        differing = [name for name in differing if min(fields[name]).is_text and not is_identified]
+    return differing, reordered
 
 
 def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
     datasets = {rank: _Dataset(*value) for rank, value in values.items()}
-    names = sorted(set.intersection(*(set(dataset.fields) for dataset in datasets.values())))
-    columns = [{dataset.fields[name] for dataset in datasets.values()} for name in names]
-    # If the items' identities agree, another field may differ by design, as with per-rank noise.
-    if any(len(column) == 1 and is_identity for column in columns for _, is_identity in column):
-        names = []
+    fields, listings = _telling(list(datasets.values()))
     contents: dict[int, Hashable] = {
-        rank: (dataset.length, dataset.shards, *(dataset.fields[name] for name in names))
+        rank: (
+            dataset.length,
+            dataset.shards,
+            *(dataset.fields[name] for name in fields),
+            *(dataset.listings[name] for name in listings),
+        )
         for rank, dataset in datasets.items()
     }
     kinds = ranks_by_value(contents)
@@ -102,17 +160,19 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
         (rank_list(ranks), kind[0]) for kind, ranks in itertools.islice(kinds.items(), MOST_ROWS)
     ]
     has_one_length = len({dataset.length for dataset in datasets.values()}) == 1
-    return dict.fromkeys(values, (rows, len(kinds), has_one_length))
+    return dict.fromkeys(values, (rows, len(kinds), has_one_length, listings[:1]))
 
 
-def _problem(result: tuple[list[tuple[str, int]], int, bool]) -> Problem:
-    rows, count, has_one_length = result
+def _problem(result: tuple[list[tuple[str, int]], int, bool, list[str]]) -> Problem:
+    rows, count, has_one_length, listings = result
     if has_one_length:
-        teams = "; ".join([ranks for ranks, _ in rows] + ["..."] * (count > len(rows)))
+        teams = " against ".join([ranks for ranks, _ in rows] + ["more"] * (count > len(rows)))
         detail = (
             f"the ranks' datasets each have {plural(rows[0][1], 'item')}, but other items at the"
-            f" same indices. There are {count:,} versions: on {teams}"
+            f" same indices: {teams}"
         )
+        if any(listings):
+            detail += printable(f". `dataset.{listings[0]}` has the same names in another order")
     else:
         lengths = "; ".join(f"{plural(length, 'item')} on {ranks}" for ranks, length in rows)
         detail = f"the ranks' datasets differ in length: {lengths}"

@@ -9,38 +9,30 @@ import gc
 import marshal
 import mmap
 import os
-import resource
 import select
 import signal
 import stat
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# Python's audit events for what reaches outside a process.
-_FORBIDDEN = (
-    *("os.chmod", "os.exec", "os.fork", "os.kill", "os.link", "os.mkdir", "os.posix_spawn"),
-    *("os.remove", "os.rename", "os.rmdir", "os.symlink", "os.system", "os.truncate", "os.utime"),
-    *("socket.", "sqlite3.", "subprocess."),
-)
+from rankguard._deep.muting import muted
+from rankguard._deep.system_calls import allow_only_reading, libseccomp
 
 
 def run_isolated(function: Callable[[], Any], seconds: float) -> Any:
     """Its result, which is plain data that fits a pipe.
 
-    None if it raises, takes too long or tries to write outside its own memory, and off Linux.
+    None if it raises, takes too long or tries to reach outside, and where that cannot be stopped.
     """
-    if sys.platform != "linux":
+    if (library := libseccomp()) is None:
         return None
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as pipe:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # A lock that it inherits costs only the result.
+            with muted(DeprecationWarning):  # A lock that it inherits costs only the result.
                 if (child := os.fork()) == 0:
-                    _run(function, writer, seconds)
+                    _run(function, writer, seconds, library)
         except (BlockingIOError, MemoryError):  # There is no room for another process.
             return None
         finally:
@@ -57,17 +49,18 @@ def run_isolated(function: Callable[[], Any], seconds: float) -> Any:
     return marshal.loads(data) if data else None
 
 
-def _run(function: Callable[[], Any], writer: int, seconds: float) -> NoReturn:
+def _run(
+    function: Callable[[], Any], writer: int, seconds: float, library: ctypes.CDLL
+) -> NoReturn:
     try:
         gc.disable()  # The parent's garbage may have finalizers that delete files.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.alarm(int(seconds) + 1)  # In case the parent is killed meanwhile.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _replace_descriptors(but=writer)
         _protect_shared_memory()
         sys.dont_write_bytecode = True
-        sys.addaudithook(_refuse_side_effects)
+        allow_only_reading(library)
         if len(data := marshal.dumps(function())) <= select.PIPE_BUF:
             os.write(writer, data)
     finally:
@@ -100,8 +93,3 @@ def _protect_shared_memory() -> None:
         start, end = (int(address, 16) for address in region.split(b"-"))
         if protect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ):
             raise PermissionError
-
-
-def _refuse_side_effects(event: str, arguments: tuple[Any, ...]) -> None:
-    if event.startswith(_FORBIDDEN) or (event == "open" and arguments[2] & _WRITING):
-        os._exit(0)

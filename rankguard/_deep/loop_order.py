@@ -15,6 +15,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from rankguard._call import ALL_TO_ALL
 from rankguard._context import current_label
 from rankguard._deep.evidence import Comparison, ranks_by_value
 from rankguard._deep.loops import Loop, loops_around
@@ -52,7 +53,7 @@ class _Run:
 
 class LoopOrder:
     def __init__(self) -> None:
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[tuple[str, int], _Run] = {}  # By loop and depth, since it may recurse.
 
     def check(self, watched: Watched) -> Check:
         site = watched.call.site
@@ -77,30 +78,36 @@ class LoopOrder:
             loops = loops_around(frame)
             variables = variables_of(frame) if loops else {}
             for loop in loops:
-                key = loop.key_in_dict_or_set(variables)
-                is_listed = key is None
-                key = key or loop.key_of_result(variables, [*watched.outputs, *watched.inputs])
-                if key is not None and key.strip("'") not in current_label.get().split("/"):
+                if (key := _key_of(loop, variables, watched)) is not None:
                     context = [id(frame), *(_context(*level) for level in outer)]
-                    run = self._advance(loop, key, context)
-                    # A training loop may shuffle a list of files, and keep a result for each.
-                    is_training = is_listed and run.backward_passes != backward.passes
-                    runs += [(loop, run)] * (len(run.keys) > 1 and not is_training)
+                    run = self._advance((loop.name, len(outer)), key, context)
+                    # A training loop may take its tasks or files in any order.
+                    if len(run.keys) > 1 and run.backward_passes == backward.passes:
+                        runs.append((loop, run))
                 outer.append((frame, loop, variables))
             outer.append((frame, None, {}))
         return runs
 
-    def _advance(self, loop: Loop, key: str, context: object) -> _Run:
-        run = self._runs.get(loop.name)
+    def _advance(self, name: tuple[str, int], key: str, context: object) -> _Run:
+        run = self._runs.get(name)
         if run is not None and run.context == context and next(reversed(run.keys)) == key:
             return run
         if run is None or run.context != context or key in run.keys or len(run.keys) > _MOST_KEYS:
             if len(self._runs) > _MOST_LOOPS:
                 self._runs.clear()
-            run = self._runs[loop.name] = _Run(context, backward.passes)
+            run = self._runs[name] = _Run(context, backward.passes)
         run.keys[key] = None
         run.total = (run.total + _hash(key)) % (1 << 64)
         return run
+
+
+def _key_of(loop: Loop, variables: Variables, watched: Watched) -> str | None:
+    """None if the loop has no key, or if the program has made it the call's label."""
+    key = loop.key_in_dict_or_set(variables)
+    # In a ring, each rank files what it receives under another peer.
+    if key is None and watched.call.route.pattern is not ALL_TO_ALL:
+        key = loop.key_of_result(variables, [*watched.outputs, *watched.inputs])
+    return None if key is None or key.strip("'") in current_label.get().split("/") else key
 
 
 def _context(frame: FrameType, loop: Loop | None, variables: Variables) -> object:

@@ -21,7 +21,17 @@ from rankguard._deep.variables import MISSING, Variables, evaluate, is_comprehen
 _MOST_VALUES = 4096
 _KEEP_ORDER = ("iter", "list", "reversed", "sorted", "tqdm", "tuple")
 _PAIRS = ("items", "named_buffers", "named_children", "named_modules", "named_parameters")
-_KEYS = ("keys", "dict", "fromkeys", "set", "frozenset", "union", "intersection", "difference")
+_KEYS = (
+    "keys",
+    "dict",
+    "fromkeys",
+    "vars",
+    "set",
+    "frozenset",
+    "union",
+    "intersection",
+    "difference",
+)
 _DISPLAYS = ast.Dict, ast.DictComp, ast.Set, ast.SetComp
 _SET_OPERATORS = ast.BitOr, ast.BitAnd, ast.BitXor, ast.Sub
 _COMPREHENSIONS = ast.DictComp, ast.ListComp, ast.SetComp, ast.GeneratorExp

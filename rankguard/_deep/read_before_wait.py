@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 
+from rankguard._deep.aliases import aliases_of
 from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Watched
 from rankguard._deep.write_before_wait import write_problem
 from rankguard._finding import Problem
-from rankguard._intercept.sites import find_site, frames_from, module_of
+from rankguard._intercept.sites import find_site, is_called_from
 from rankguard._intercept.tensors import filled_bases
 from rankguard._intercept.tripwire import Tripwire, wires_on
 from rankguard._intercept.uses import Use
 from rankguard._overlap import share_memory
+from rankguard._site import Site
 
 _REMEDY = (
     "Call `wait()` on that call's own Work first. Until then the output may hold its old values,"
@@ -24,11 +25,12 @@ _REMEDY = (
 
 def wire_outputs(watched: Watched) -> Check:
     """A view's base is wired only if the call fills it. An input never is: to read one is fine."""
-    if not watched.outputs or _is_under_dynamo():
+    # Dynamo would trace the code after this call, and specialise it on the wired class.
+    if not watched.outputs or is_called_from("torch._dynamo.eval_frame"):
         return
     yield
     wire = watched.wire = Tripwire(partial(_report, watched), watched.own_slots)
-    for tensor in (*watched.outputs, *filled_bases(watched.outputs)):
+    for tensor in (*watched.outputs, *filled_bases(watched.outputs), *aliases_of(watched.outputs)):
         wire.attach(tensor)
     yield
 
@@ -52,15 +54,12 @@ def check_earlier_calls(watched: Watched, pending: Sequence[Watched]) -> None:
 def _report(watched: Watched, use: Use, function: str) -> None:
     call, site = watched.call, find_site()
     name = f"`{function}`" if function and not function.startswith("__") else "this line"
+    # Through a helper, the use and the call may have one line. Then the callers tell them apart.
+    shown = call.site.lines[: 2 if call.site.where == site.where else 1]
+    lines = "".join(f"\n  {quoted(Site(line))}" for line in shown)
     if use.writes:
         watched.is_disturbed = True
-        watched.report(write_problem(f"{name} changes the output of", call), site)
+        watched.report(write_problem(f"{name} changes the output of", call, lines), site)
     else:
-        detail = f"{name} reads the output of this {call.op.name} before its wait:"
-        detail += f"\n  {quoted(call.site)}"
+        detail = f"{name} reads the output of this {call.op.name} before its wait:{lines}"
         watched.report(Problem("read_before_wait", "warning", detail, _REMEDY), site)
-
-
-def _is_under_dynamo() -> bool:
-    """It would trace the code after this call, and specialise it on the wired class."""
-    return any(module_of(f) == "torch._dynamo.eval_frame" for f in frames_from(sys._getframe()))

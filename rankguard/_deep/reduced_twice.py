@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rankguard._call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
+from rankguard._deep.averaging import result_is_averaged
 from rankguard._deep.evidence import LATER, Comparison
 from rankguard._deep.lineage import tensors_behind_the_call
 from rankguard._deep.source import quoted
@@ -75,6 +76,10 @@ class Sums:
             return
         history = self._groups.setdefault(watched.state, _History())
         repeats = _repeats(watched, history)
+        if repeats and result_is_averaged(
+            watched.state.group.size
+        ):  # As a logger does to any value.
+            repeats = []
         parts = [_first_values(tensor, watched) for tensor in watched.outputs]
         yield
         if repeats:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import linecache
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
+from rankguard._deep.muting import muted
 from rankguard._reporting.call_table import source_of
 from rankguard._site import Site
 from rankguard._text import printable, short_site
@@ -61,8 +61,7 @@ def called_name(node: ast.AST) -> str:
 
 @lru_cache(maxsize=32)
 def _parse(path: str) -> ast.Module | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The program has had them, when it was compiled.
+    with muted(SyntaxWarning), muted(DeprecationWarning):  # The program has had them already.
         try:
             return ast.parse("".join(linecache.getlines(path)))
         except (SyntaxError, ValueError, RecursionError):

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from types import FrameType
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any
 
 MISSING = object()
 _COMPREHENSIONS = ("<dictcomp>", "<listcomp>", "<setcomp>", "<genexpr>")
-_SEE_THE_SNAPSHOT = frozenset(("locals", "vars", "eval", "exec"))
 
 Variables = Mapping[str, Any]
 
@@ -23,7 +25,7 @@ def is_comprehension(frame: FrameType) -> bool:
 
 
 def variables_of(frame: FrameType) -> Variables:
-    scopes = [_locals_of(frame), frame.f_globals]
+    scopes = [locals_of(frame), frame.f_globals]
     if is_comprehension(frame) and (caller := frame.f_back) is not None:
         is_its_maker = any(constant is frame.f_code for constant in caller.f_code.co_consts)
         scopes[1:] = [variables_of(caller)] if is_its_maker else scopes[1:]
@@ -54,14 +56,25 @@ def _entry(container: Any, key: Any) -> Any:
     return MISSING
 
 
-def _locals_of(frame: FrameType) -> Any:
+def locals_of(frame: FrameType) -> Any:
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return frame.f_locals
     # Here `f_locals` fills a dict that the frame keeps, and with it every tensor. `locals()` gives
     # that same dict, and a debugger writes it back to the frame.
-    if not _SEE_THE_SNAPSHOT.isdisjoint(frame.f_code.co_names):
+    if _uses_its_snapshot(frame.f_code):
         return dict.fromkeys(frame.f_code.co_varnames, MISSING)
     copy = dict(snapshot := frame.f_locals)
     if frame.f_trace is None:
         snapshot.clear()
     return copy
+
+
+@lru_cache(maxsize=4096)
+def _uses_its_snapshot(code: CodeType) -> bool:
+    """`model.eval()` and `vars(options)` do not."""
+    return any(
+        load.opname == "LOAD_GLOBAL"
+        and load.argval in ("locals", "vars", "eval", "exec")
+        and not (load.argval == "vars" and after.opname.startswith("LOAD_"))
+        for load, after in pairwise(dis.get_instructions(code))
+    )

@@ -12,6 +12,7 @@ from rankguard._deep.evidence import LATER
 from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._finding import Problem
+from rankguard._intercept.sites import is_called_from
 from rankguard._intercept.tensors import version_of
 from rankguard._journal.record import Reading, peek
 from rankguard._overlap import share_memory
@@ -22,8 +23,8 @@ _REMEDY = (
 )
 
 
-def write_problem(what: str, call: Call) -> Problem:
-    detail = f"{what} this {call.op.name} before its wait:\n  {quoted(call.site)}"
+def write_problem(what: str, call: Call, lines: str) -> Problem:
+    detail = f"{what} this {call.op.name} before its wait:{lines}"
     return Problem("write_before_wait", "warning", detail, _REMEDY)
 
 
@@ -36,6 +37,8 @@ def check_writes(watched: Watched) -> Check:
     sent = [t.detach() for t in watched.inputs if _stays_the_same(t, watched)]
     before = list(map(watched.digest, sent))
     counted = [t for t in watched.inputs if _counts_only_the_programs_writes(t, watched)]
+    if counted and is_called_from("torch.autograd.function"):  # `mark_dirty` counts as a write.
+        counted = []
     if not (sent or counted):
         return
     yield
@@ -44,7 +47,7 @@ def check_writes(watched: Watched) -> Check:
     if ending is Ending.UNSEEN or watched.is_disturbed:
         return
     side = "tensor" if call.route.pattern is ALL_REDUCE else "input"
-    problem = write_problem(f"something changed the {side} of", call)
+    problem = write_problem(f"something changed the {side} of", call, f"\n  {quoted(call.site)}")
     if any(_layout(t) == layout and version_of(t) != version for t, layout, version in versions):
         watched.report(problem, call.site)
     elif not watched.on_device:

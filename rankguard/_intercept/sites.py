@@ -119,6 +119,10 @@ def program_frames() -> list[FrameType]:
     return frames
 
 
+def is_called_from(module: str) -> bool:
+    return any(module_of(frame) == module for frame in frames_from(sys._getframe()))
+
+
 def read_site(frames: list[FrameType]) -> Site:
     """`frames` are one thread's, innermost first."""
     callers = [frame for frame in frames if not _is_plumbing(frame)]

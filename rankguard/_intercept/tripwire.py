@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from rankguard._call import Span, span_of
+from rankguard._intercept.backward import is_running_backward
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, no_torch_modes, untraced
 from rankguard._intercept.uses import Use, name_of, use_of
@@ -80,9 +81,9 @@ def wires_on(tensor: torch.Tensor) -> list[Tripwire]:
     return [wire for wire in _wires.get(id(tensor), ())[:] if wire.covers(tensor)]
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether it is no subclass of the program's, and its elements lie in memory as they read."""
-    if not isinstance(tensor, torch.Tensor) or type(tensor) not in _PLAIN_CLASS:
+    if type(tensor) not in _PLAIN_CLASS:  # Even `isinstance` could run the program's code.
         return False
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
@@ -156,7 +157,8 @@ def _note_use(
     use = use_of(tensor, function, args, kwargs, results, bool(views))
     for wire in wires:
         if use is Use.NONE:
-            for view in views:
+            # A view that we held could become a gradient, which autograd would then have to copy.
+            for view in () if is_running_backward() else views:
                 if is_within(span_of(view), span):
                     wire.attach(view)
         elif not (use.is_partial and wire.spares_some_of(tensor)):
@@ -172,6 +174,7 @@ def _wired_class(plain: type) -> Any:
     """It has the plain class's name, which torch prints in messages."""
     handler: Any = classmethod(untraced(_on_function))
     members = {"__module__": plain.__module__, "__torch_function__": handler}
+    members["__new__"] = lambda cls, *args, **kwargs: plain(*args, **kwargs)  # For `type(t)(...)`.
     return type(plain.__name__, (plain,), members)
 
 
