@@ -699,7 +699,7 @@ on_a_stream = Cases(only_the_last_is_waited_for=only_the_last_is_waited_for)
 
 @on_a_stream
 def a_later_synchronous_call(rank):
-    work = summing(tensor := data(rank))
+    work = dist.all_reduce(tensor := data(rank), async_op=True)
     dist.all_reduce(data(rank))
     tensor.sum()
     work.wait()
@@ -716,7 +716,7 @@ def a_chain_of_calls(rank):
 
 @on_a_stream
 def a_later_functional_call(rank):
-    work = summing(tensor := data(rank))
+    work = dist.all_reduce(tensor := data(rank), async_op=True)
     funcol.all_reduce(data(rank), "max", dist.group.WORLD).wait()
     tensor.sum()
     work.wait()
@@ -731,7 +731,7 @@ def test_on_nccl_a_later_wait_on_the_group_covers_the_earlier_calls():
 def test_on_nccl_a_wait_on_another_group_does_not():
     def program(rank):
         other = dist.new_group()
-        work = summing(tensor := data(rank))
+        work = dist.all_reduce(tensor := data(rank), async_op=True)
         dist.all_reduce(data(rank), group=other)
         tensor.sum()
         work.wait()
