@@ -3,16 +3,21 @@
 Importing this package switches the guard on. It never imports torch itself.
 """
 
-from rankguard._chaos.observations import observe
 from rankguard._context import label, order_matters
 from rankguard._doctor import doctor
 from rankguard._doctor.results import DoctorReport
 from rankguard._finding import Finding, RankGuardError, RankOrderError
 from rankguard._reporting.ledger import Stats
+from rankguard._runs.observations import observe
 from rankguard._switch import disable, enable, findings, flush, is_enabled, stats
 from rankguard._switch import start_on_import as _start_on_import
 from rankguard._version import VERSION as __version__
-from rankguard._with_rank import Gathered, gather_objects_with_rank, gather_with_rank
+from rankguard._with_rank import (
+    Gathered,
+    gather_by_index,
+    gather_objects_with_rank,
+    gather_with_rank,
+)
 
 __all__ = [
     "DoctorReport",
@@ -27,6 +32,7 @@ __all__ = [
     "enable",
     "findings",
     "flush",
+    "gather_by_index",
     "gather_objects_with_rank",
     "gather_with_rank",
     "is_enabled",

@@ -28,6 +28,8 @@ KINDS = (
     "mesh_order",
     "guard_inactive",
 )
+# What `rankguard compare` finds in a program's results.
+MISORDERED, PADDED = RESULT_KINDS = "misordered", "padded"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-from rankguard._finding import KINDS
+from rankguard._finding import KINDS, RESULT_KINDS
 from rankguard._site import Site
 
 T = TypeVar("T")
@@ -21,8 +21,10 @@ FAMILIES = ("gather", "scatter", "all_to_all", "reduce_scatter")
 LOG_FORMATS = ("text", "json")
 CHAOS_MODES = ("off", "fuzz", "drill")
 MAX_BATCH = 100_000
-# `rankguard chaos` names a folder here for the values given to `observe`.
+# `rankguard chaos` and `rankguard compare` name a folder here for what the command puts out.
 OBSERVE_VARIABLE = "RANKGUARD_OBSERVE"
+# `rankguard compare` says here what to change in this run, if anything.
+COMPARE_VARIABLE = "RANKGUARD_COMPARE"
 
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -65,7 +67,8 @@ def _ignore(value: object) -> tuple[str, ...]:
     wording = "KIND or KIND:SITE_GLOB, where KIND is one of"
     rules = (item.partition(":") for item in _items(value))
     return tuple(
-        _choice(kind, KINDS, wording) + colon + glob.strip() for kind, colon, glob in rules
+        _choice(kind, KINDS + RESULT_KINDS, wording) + colon + glob.strip()
+        for kind, colon, glob in rules
     )
 
 
@@ -193,7 +196,7 @@ def switched_off() -> bool:
 
 
 def unknown_variable_warnings() -> list[str]:
-    known = [*map(variable_for, SYNTAX), OBSERVE_VARIABLE]
+    known = [*map(variable_for, SYNTAX), OBSERVE_VARIABLE, COMPARE_VARIABLE]
     return [
         f"{name} is not a setting and has no effect. Did you mean"
         f" {difflib.get_close_matches(name.upper(), known, 1, cutoff=0)[0]}?"

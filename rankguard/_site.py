@@ -11,6 +11,8 @@ SIGNATURE_LEVELS = 6
 LEVEL_BYTES = 4
 _CALLERS = 3
 SIGNATURE_BYTES = (1 + SIGNATURE_LEVELS) * LEVEL_BYTES
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,10 @@ class Site:
 
 
 UNKNOWN_SITE = Site("<unknown>")
+
+
+def is_installed(path: str) -> bool:
+    return not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def glob_for(where: str) -> str:

@@ -19,6 +19,7 @@ from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
 from rankguard._settings import (
+    COMPARE_VARIABLE,
     SYNTAX,
     Settings,
     SettingsError,
@@ -26,7 +27,7 @@ from rankguard._settings import (
     switched_off,
     unknown_variable_warnings,
 )
-from rankguard._startup import when_torch_is_imported
+from rankguard._startup import when_imported
 
 if TYPE_CHECKING:
     from rankguard._intercept.patches import Patches
@@ -126,7 +127,11 @@ def start_on_import() -> None:
     _wanted = not switched_off()
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)
-    when_torch_is_imported(_on_torch)
+    when_imported("torch", _on_torch)
+    if os.environ.get(COMPARE_VARIABLE):
+        from rankguard._compare.hooks import install_compare_hooks
+
+        install_compare_hooks()
 
 
 def _configure(settings: Settings) -> None:

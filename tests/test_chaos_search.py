@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rankguard._chaos.compare import difference
-from rankguard._chaos.observations import _encode
-from rankguard._chaos.runs import Run
+from rankguard._chaos.difference import difference
+from rankguard._runs.observations import OBSERVED, PRINTED, Observation
+from rankguard._runs.runner import Run
+from rankguard._runs.values import Budget, encode
 from tests.jobs import run_command, write_program
 
 PRELUDE = """\
@@ -160,16 +161,16 @@ CANCELLING, LONG = torch.tensor([0.1, 0.2, -0.3]), torch.eye(2000)[1000]
 
 def test_a_value_that_cannot_be_compared_is_refused():
     with pytest.raises(TypeError, match="cannot compare a object"):
-        _encode(object())
+        encode(object(), Budget(), strict=True)
 
 
 def observing(value):
-    encoded = json.loads(json.dumps(_encode(value)))
-    return Run(0, 1.0, "", "", {("0", "x"): [encoded]}, {}, None)
+    return Run(0, 1.0, "", "", [Observation(OBSERVED, "x", encode(value, Budget()))], None)
 
 
 def printing(*texts):
-    return Run(0, 1.0, "".join(texts), "", {}, dict(enumerate(texts)), None)
+    writes = [Observation(PRINTED, "", text, rank=str(rank)) for rank, text in enumerate(texts)]
+    return Run(0, 1.0, "".join(texts), "", writes, None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -206,7 +207,7 @@ def test_a_reordered_sum_is_no_difference_and_another_term_is(dtype):
         (observing(torch.eye(2).to_sparse()), observing(torch.eye(2).flip(0).to_sparse()), True),
         (printing("a\nloss 0.30000001\n"), printing("a\nloss 0.3\n"), False),
         (printing("a\nb\n"), printing("b\na\n"), True),
-        (Run(0, 1, "a\nb\n", "", {}, {}, None), Run(0, 1, "b\na\n", "", {}, {}, None), False),
+        (Run(0, 1, "a\nb\n", "", [], None), Run(0, 1, "b\na\n", "", [], None), False),
         (printing("loss 0.3\n"), printing("loss 0.31\n"), True),
         (printing("a\n", "b\n"), printing("b\n", "a\n"), True),
     ],

@@ -47,7 +47,7 @@ def test_each_example_of_deep_mode_needs_it(kind, tmp_path):
     assert_clean(run_examples(section, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["gather-with-rank.md", "doctor.md"])
+@pytest.mark.parametrize("name", ["gather-with-rank.md", "compare.md", "doctor.md"])
 def test_the_examples_hold(name, tmp_path):
     assert_clean(run_examples(page(name), tmp_path), None)
 

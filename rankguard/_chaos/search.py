@@ -8,24 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankguard._chaos import selection
-from rankguard._chaos.compare import difference
+from rankguard._chaos.difference import difference
 from rankguard._chaos.narrowing import minimal_subset
-from rankguard._chaos.runs import Run, run_once
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding
+from rankguard._runs.runner import LEAST_TIMEOUT, NoVerdict, Run, run_once
 from rankguard._site import Site, glob_for
 from rankguard._text import plural
 
 GUILTY = ("order_dependent", "crashed", "hung")
-_LEAST_TIMEOUT = 20.0
-
-
-class NoVerdict(Exception):
-    """The search cannot say anything about this command."""
-
-    def __init__(self, reason: str, output: str = "") -> None:
-        super().__init__(reason)
-        self.output = output
 
 
 @dataclass(frozen=True)
@@ -71,16 +62,13 @@ class Search:
         for name in ("baseline", "baseline again"):
             runs.append(run := self._run(name, ["!*"]))
             self.errors = [finding for finding in run.report.findings if finding.is_error]
-            if run.status is None:
-                raise NoVerdict("the baseline did not finish in time: raise --timeout", run.stderr)
-            if run.status:
-                raise NoVerdict(f"the baseline failed, with exit status {run.status}", run.stderr)
+            run.require_success("the baseline")
         if changed := difference(runs[0], runs[1], self.tolerance):
             raise NoVerdict(
                 f"the baseline is nondeterministic: {changed} between two plain runs. Seed the"
                 " program, or pass only its repeatable results to rankguard.observe"
             )
-        self.timeout = self.timeout or max(_LEAST_TIMEOUT, 4 * max(run.seconds for run in runs))
+        self.timeout = self.timeout or max(LEAST_TIMEOUT, 4 * max(run.seconds for run in runs))
         return runs[0]
 
     def _effect(self, spared: frozenset[str]) -> tuple[str, str] | None:
@@ -105,8 +93,7 @@ class Search:
     def _run(self, name: str, globs: list[str]) -> Run:
         self._runs += 1
         self.progress(f"run {self._runs}: {name}")
-        variables = {"RANKGUARD": "1", **self._variables(globs)}
-        return run_once(self.command, variables, self.timeout)
+        return run_once(self.command, self._variables(globs), self.timeout)
 
     def _variables(self, globs: list[str]) -> dict[str, str]:
         return {

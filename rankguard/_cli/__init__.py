@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rankguard._cli import chaos, doctor, report, run
+from rankguard._cli import chaos, compare, doctor, report, run
 from rankguard._cli.common import Parser, UsageError
 from rankguard._reporting.merge import NO_VERDICT
 from rankguard._reporting.reader import ReportError
@@ -19,12 +19,13 @@ _EPILOG = """\
 examples:
   rankguard run -- torchrun --nproc-per-node 8 train.py
   rankguard report reports/
+  rankguard compare --ranks 3 -- torchrun --nproc-per-node {ranks} evaluate.py
   rankguard chaos -- torchrun --nproc-per-node 2 evaluate.py
   rankguard doctor
 
 exit status:
   0  clean
-  1  an error finding, an order-dependent site, or a failed doctor
+  1  an error finding, a misordered or padded result, an order-dependent site, or a failed doctor
   2  no verdict: bad usage, nothing checked, or an unusable baseline
 """
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="rankguard", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"rankguard {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, report, chaos, doctor):
+    for command in (run, report, compare, chaos, doctor):
         command.add_parser(commands)
     try:
         arguments = parser.parse_args(argv)

@@ -10,17 +10,21 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rankguard._chaos.search import GUILTY, NoVerdict, Search, SiteVerdict
+from rankguard._chaos.search import GUILTY, Search, SiteVerdict
 from rankguard._chaos.selection import random_seed
 from rankguard._cli.common import (
     UsageError,
     add_command_argument,
+    add_tolerance_option,
     command_of,
     positive_number,
+    show_failure,
+    show_progress,
     unwind_on_signals,
 )
 from rankguard._reporting.merge import CLEAN, FOUND, MergedFinding
 from rankguard._reporting.render import GREEN, RED, Line, finding_lines, write_lines
+from rankguard._runs.runner import NoVerdict
 from rankguard._settings import load_settings
 from rankguard._text import plural, short_site
 
@@ -64,12 +68,7 @@ def add_parser(commands: Any) -> None:
         metavar="SECONDS",
         help="when a run counts as hung (default: 4 times the baseline, and at least 20)",
     )
-    parser.add_argument(
-        "--tolerance",
-        type=positive_number,
-        metavar="X",
-        help="the relative difference that floats may have (default: by dtype)",
-    )
+    add_tolerance_option(parser)
     add_command_argument(parser)
     parser.set_defaults(handler=handle)
 
@@ -80,7 +79,7 @@ def handle(arguments: argparse.Namespace) -> int:
     settings = load_settings({name: value for name, value in given.items() if value is not None})
     seed = random_seed() if settings.chaos_seed is None else settings.chaos_seed
     search = Search(
-        command, seed, settings.chaos_sites, arguments.timeout, arguments.tolerance, _show_progress
+        command, seed, settings.chaos_sites, arguments.timeout, arguments.tolerance, show_progress
     )
     unwind_on_signals()
 
@@ -97,7 +96,7 @@ def handle(arguments: argparse.Namespace) -> int:
     if problem and not search.errors:
         raise UsageError(f"no verdict: {problem}")
     if problem:
-        _show_progress(f"rankguard: the search has no verdict: {problem}")
+        show_progress(f"rankguard: the search has no verdict: {problem}")
     return FOUND if search.errors or any(site.verdict in GUILTY for site in verdicts) else CLEAN
 
 
@@ -105,16 +104,12 @@ def _search(search: Search) -> tuple[list[SiteVerdict], str | None]:
     try:
         verdicts = search.run()
     except NoVerdict as error:
-        write_lines(iter(error.output.splitlines()[-20:]), sys.stderr)
+        show_failure(error.output)
         return [], str(error)
     if any(site.verdict in (*GUILTY, "independent") for site in verdicts):
         return verdicts, None
     why = "every gather was left alone" if verdicts else "no gather ran under the guard"
     return verdicts, f"nothing was permuted, because {why}"
-
-
-def _show_progress(text: str) -> None:
-    write_lines(iter([text]), sys.stderr)
 
 
 def _error_lines(errors: list[MergedFinding]) -> Iterator[Line]:

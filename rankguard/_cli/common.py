@@ -8,6 +8,8 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+from rankguard._reporting.render import write_lines
+
 
 class UsageError(Exception):
     """Shown as one line, with exit status 2."""
@@ -29,6 +31,24 @@ def add_command_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_strict_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="exit 1 for a warning too")
+
+
+def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance",
+        type=positive_number,
+        metavar="X",
+        help="the relative difference that floats may have (default: by dtype)",
+    )
+
+
+def show_progress(text: str) -> None:
+    write_lines(iter([text]), sys.stderr)
+
+
+def show_failure(output: str) -> None:
+    """Show the end of a failed command's stderr."""
+    write_lines(iter(output.splitlines()[-20:]), sys.stderr)
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:

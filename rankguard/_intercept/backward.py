@@ -13,6 +13,7 @@ import torch
 from rankguard._context import current_label
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, untraced
+from rankguard._taps import backward_taps
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ def install_backward_hook(patches: Patches) -> None:
     def register(frame: FrameType) -> None:
         global passes
         thread, passes = threading.get_ident(), passes + 1
+        for tap in backward_taps:
+            tap()
         if _graph_task() < 0:  # If not it is nested, as for a checkpoint.
             _callers[thread] = Caller(thread, frame, copy_context())
 

@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from rankguard._intercept.backward import backward_caller
-from rankguard._site import SIGNATURE_LEVELS, UNKNOWN_SITE, Site
+from rankguard._site import SIGNATURE_LEVELS, STANDARD_LIBRARY, UNKNOWN_SITE, Site, is_installed
 
 _C10D = "torch.distributed.distributed_c10d"
 _DISPATCH = ("rankguard", "torch._ops", "torch._library")
@@ -59,8 +59,6 @@ _DIFFERENTIABLE = {
     ("torch.distributed._functional_collectives", "all_gather_tensor_autograd"),
     ("torch.distributed._functional_collectives", "all_gather_single_autograd"),
 }
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
 _CACHE_SIZE = 4096
 
@@ -179,10 +177,6 @@ def _owner(frame: FrameType) -> str | None:
     return next((name for package, name in _OWNERS.items() if is_within(module, (package,))), None)
 
 
-def is_installed(path: str) -> bool:
-    return not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
-
-
 def _is_generated(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith("<eval_with_key>") or is_within(
         module_of(frame), ("torch._inductor", "torch.fx")
@@ -196,7 +190,7 @@ def _is_plumbing(frame: FrameType) -> bool:
     if _is_generated(frame):
         return True
     launcher = path.startswith(_LAUNCHERS) and not path.endswith(".py")
-    return not is_installed(path) and (launcher or path.startswith((_STANDARD_LIBRARY, "<frozen")))
+    return not is_installed(path) and (launcher or path.startswith((STANDARD_LIBRARY, "<frozen")))
 
 
 def _line(frame: FrameType) -> str:

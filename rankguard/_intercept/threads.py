@@ -12,7 +12,8 @@ from typing import Any, cast
 
 from rankguard._description import Launched, Threads
 from rankguard._intercept.backward import is_in_backward, served
-from rankguard._intercept.sites import frames_from, is_installed, is_within, module_of, read_site
+from rankguard._intercept.sites import frames_from, is_within, module_of, read_site
+from rankguard._site import is_installed
 
 # For each thread in `Work.wait` or `wait_tensor`: since when, and whether it gave a timeout.
 waits: dict[int, tuple[float, bool]] = {}

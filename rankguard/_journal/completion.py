@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,6 +19,7 @@ from rankguard._journal.readings import read_digests, read_samples
 from rankguard._journal.record import Record, State
 from rankguard._reporting.internal_errors import log_internal_error, reason_for
 from rankguard._reporting.reporter import reporter
+from rankguard._taps import gather_taps
 
 # Under `log`, how long a rank that knows its output to be wrong waits to learn the whole order.
 _WHOLE_ORDER_SECONDS = 0.5
@@ -51,6 +53,9 @@ def on_complete(entry: InFlight, job: Job) -> bool:
             entry.fuzz_tally.chaos[outcome] += 1
             if entry.fuzz_tally.chaos[outcome] == 1:
                 reporter.save()  # The search must learn of every site, however the job ends.
+        if gather_taps and call.route.pattern.family == "gather":
+            for tap, chunks in itertools.product(gather_taps, call.outputs):
+                tap(call.site, chunks.views())
     except MemoryGone:
         entry.drop_outputs(reasons.OUTPUT_GONE)
     except BaseException as error:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from rankguard import _reasons as reasons
 from rankguard._call import Group
-from rankguard._chaos.observations import start_observing
 from rankguard._checks.rank_order import check_group_order, check_mesh_order
 from rankguard._deep.guard import DeepGuard
 from rankguard._finding import Problem
@@ -29,6 +28,7 @@ from rankguard._journal.job import Job
 from rankguard._journal.readings import finish_downloads
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.reporter import PAIRING, reporter
+from rankguard._runs.observations import start_observing
 from rankguard._site import Site
 
 
@@ -177,7 +177,7 @@ class Lifecycle:
         with log_internal_errors:
             reporter.job_started(rank, size, torch.__version__)
             self._calls.job.announce(store, rank, size, late)
-            start_observing(rank)
+            start_observing(rank, size)
 
     def _end_job(self, job_goes_on: bool) -> None:
         job = self._calls.job

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rankguard._taps import gather_taps
+
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
@@ -44,7 +46,7 @@ def gather_with_rank(
     from rankguard._with_rank.transport import gather_tagged
 
     result = gather_tagged("gather_with_rank", tensor, group, dst)
-    return None if result is None else Gathered(*result)
+    return None if result is None else _tapped(Gathered(*result))
 
 
 def gather_objects_with_rank(
@@ -57,4 +59,30 @@ def gather_objects_with_rank(
     result = gather_tagged("gather_objects_with_rank", pickled, group, dst)
     if result is None:
         return None
-    return Gathered((pickle.loads(bytes_of(tensor)) for tensor in result[0]), result[1])
+    return _tapped(Gathered((pickle.loads(bytes_of(tensor)) for tensor in result[0]), result[1]))
+
+
+def gather_by_index(
+    tensor: torch.Tensor,
+    indices: torch.Tensor | Iterable[int],
+    total: int,
+    group: ProcessGroup | None = None,
+) -> torch.Tensor | None:
+    """Gather every rank's rows into dataset order: row i of the result is sample i's.
+
+    `indices` names the sample of each row of `tensor`, and `total` is the dataset's length. Ranks
+    may have different numbers of rows, or none. A sample that comes twice, as a sampler's padding
+    does, is kept once. An index that is missing or out of range raises `ValueError` on every rank.
+    A rank outside `group` gets None. It works with the guard on or off, and with no job at all.
+    """
+    from rankguard._with_rank.by_index import gather_rows
+
+    return gather_rows(tensor, indices, total, group)
+
+
+def _tapped(gathered: Gathered[T]) -> Gathered[T]:
+    from rankguard._intercept.sites import find_site
+
+    for tap in gather_taps:
+        tap(find_site(), gathered)
+    return gathered

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rankguard._chaos.runs import Run
+from rankguard._runs.observations import OBSERVED, PRINTED
+from rankguard._runs.runner import Run
+from rankguard._runs.tolerances import PYTHON_FLOAT, scale_of, tolerance_for
+from rankguard._runs.values import Array
 
-# Relative to the largest magnitude in a value. A Python float has usually been a float32.
-_TOLERANCES = {
-    "float64": 2.0**-40,
-    "complex128": 2.0**-40,
-    "float32": 2.0**-16,
-    "complex64": 2.0**-16,
-    "float16": 2.0**-7,
-    "bfloat16": 2.0**-5,
-}
 _GLOO_GREETING = re.compile(r"\[Gloo\] Rank|connected peer ranks")
 _DECIMAL = re.compile(r"(?<![\w.])(-?\d+\.\d+(?:[eE][-+]?\d+)?)(?![\w])")
 
@@ -26,39 +21,47 @@ Line = tuple[list[str], list[float]]  # Its decimal numbers, and the text around
 
 def difference(baseline: Run, run: Run, tolerance: float | None) -> str | None:
     """The first thing that differs, in words, or None."""
-    if baseline.observed or run.observed:
-        for rank, name in sorted(baseline.observed.keys() | run.observed.keys()):
-            before, after = (r.observed.get((rank, name), []) for r in (baseline, run))
-            if not _same({"items": before}, {"items": after}, tolerance):
+    before, after = _values(baseline, OBSERVED), _values(run, OBSERVED)
+    if before or after:
+        for rank, name in sorted(before.keys() | after.keys()):
+            if not _same(before[rank, name], after[rank, name], tolerance):
                 return f"the observed value {name!r} changed on rank {rank}"
         return None
-    for rank in sorted(baseline.printed.keys() | run.printed.keys()):
-        old, new = (_lines(r.printed.get(rank, "")) for r in (baseline, run))
-        if not _same_lines(old, new, tolerance):
-            return f"what rank {rank} printed changed"
+    before, after = _values(baseline, PRINTED), _values(run, PRINTED)
+    for key in sorted(before.keys() | after.keys()):
+        if not _same_lines(_lines("".join(before[key])), _lines("".join(after[key])), tolerance):
+            return f"what rank {key[0]} printed changed"
     old, new = (sorted(_lines(r.stdout)) for r in (baseline, run))  # Many processes share it.
     return None if _same_lines(old, new, tolerance) else "stdout changed"
 
 
-def _same(before: Any, after: Any, tolerance: float | None) -> bool:
-    if isinstance(before, float) and isinstance(after, float):
-        return _close([before], [after], _TOLERANCES["float32"] if tolerance is None else tolerance)
-    if not (isinstance(before, dict) and isinstance(after, dict) and before.keys() == after.keys()):
-        return bool(before == after)
-    if "items" in before:
-        old, new = before["items"], after["items"]
+def _values(run: Run, verb: str) -> defaultdict[tuple[str, str], list[Any]]:
+    """By rank and name."""
+    values = defaultdict(list)
+    for observation in run.observations:
+        if observation.verb == verb:
+            values[observation.rank, observation.name].append(observation.value)
+    return values
+
+
+def _same(old: Any, new: Any, tolerance: float | None) -> bool:
+    if type(old) is not type(new):
+        return bool(old == new)
+    if isinstance(old, float):
+        return _close([old], [new], tolerance_for(PYTHON_FLOAT, tolerance))
+    if isinstance(old, dict):
+        return old.keys() == new.keys() and all(_same(old[k], new[k], tolerance) for k in old)
+    if isinstance(old, list | tuple):
         return len(old) == len(new) and all(map(_same, old, new, [tolerance] * len(old)))
-    old, new = before["array"], after["array"]
-    if (old["dtype"], old["shape"]) != (new["dtype"], new["shape"]):
-        return False
-    if not all(isinstance(value, float) for value in old["values"] + new["values"]):
-        return bool(old["values"] == new["values"])
-    allowed = _TOLERANCES.get(old["dtype"], 0.0) if tolerance is None else tolerance
-    return _close(old["values"], new["values"], allowed)
+    if not isinstance(old, Array) or (old.dtype, old.shape) != (new.dtype, new.shape):
+        return bool(old == new)
+    if all(isinstance(value, float) for value in (*old.values, *new.values)):
+        return _close(old.values, new.values, tolerance_for(old.dtype, tolerance))
+    return bool(old == new)
 
 
 def _close(before: Sequence[float], after: Sequence[float], tolerance: float) -> bool:
-    allowed = tolerance * _scale(before)
+    allowed = tolerance * scale_of(before)
     return all(
         a == b
         or (math.isnan(a) and math.isnan(b))
@@ -66,12 +69,6 @@ def _close(before: Sequence[float], after: Sequence[float], tolerance: float) ->
         or (_is_residue(a, tolerance) and _is_residue(b, tolerance))
         for a, b in zip(before, after, strict=True)
     )
-
-
-def _scale(values: Sequence[float]) -> float:
-    """An element near zero may be a sum of large ones, so the largest counts. A mask does not."""
-    sizes = sorted(abs(x) for x in values if x and math.isfinite(x))
-    return max((size for size in sizes if size <= sizes[len(sizes) // 4] * 2**20), default=0.0)
 
 
 def _is_residue(value: float, tolerance: float) -> bool:
@@ -82,7 +79,7 @@ def _is_residue(value: float, tolerance: float) -> bool:
 def _same_lines(old: list[Line], new: list[Line], tolerance: float | None) -> bool:
     """The same words, and the same decimal numbers to within rounding."""
     return len(old) == len(new) and all(
-        words == new_words and _same({"items": numbers}, {"items": new_numbers}, tolerance)
+        words == new_words and _same(numbers, new_numbers, tolerance)
         for (words, numbers), (new_words, new_numbers) in zip(old, new, strict=True)
     )
 

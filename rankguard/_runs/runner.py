@@ -1,24 +1,32 @@
-"""One run of the user's command under fuzz, and everything that it left behind."""
+"""One run of the user's command, and everything that it left behind."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from rankguard._chaos.observations import STDOUT_FILE
 from rankguard._reporting.merge import MergedReport, merge_path
+from rankguard._runs.observations import STDOUT_FILE, Observation, read_observations
 from rankguard._settings import OBSERVE_VARIABLE
+
+LEAST_TIMEOUT = 20.0
+_STDERR_BYTES = 1 << 16
+
+
+class NoVerdict(Exception):
+    """Nothing can be said about this command."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason)
+        self.output = output
 
 
 @dataclass
@@ -26,17 +34,29 @@ class Run:
     status: int | None  # None if it hung.
     seconds: float
     stdout: str
-    stderr: str
-    observed: dict[tuple[str, str], list[Any]]  # By rank and name.
-    printed: dict[str, str]  # By rank.
+    stderr: str  # Its end.
+    observations: list[Observation]
     report: MergedReport
 
+    def require_success(self, name: str) -> None:
+        if self.status is None:
+            raise NoVerdict(f"{name} did not finish in time: raise --timeout", self.stderr)
+        if self.status:
+            raise NoVerdict(f"{name} failed, with exit status {self.status}", self.stderr)
 
-def run_once(command: Sequence[str], variables: Mapping[str, str], timeout: float | None) -> Run:
+
+def run_once(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    timeout: float | None,
+    keep_stdout: bool = True,
+) -> Run:
+    """Run `command` guarded. None of its processes on this machine outlives the call."""
     with tempfile.TemporaryDirectory(prefix="rankguard-") as folder:
         environment = {
             **os.environ,
             **variables,
+            "RANKGUARD": "1",
             "RANKGUARD_REPORT": folder,
             OBSERVE_VARIABLE: folder,
         }
@@ -47,7 +67,7 @@ def run_once(command: Sequence[str], variables: Mapping[str, str], timeout: floa
                 command,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
+                stdout=stdout if keep_stdout else subprocess.DEVNULL,
                 stderr=stderr,
                 start_new_session=True,
             )
@@ -58,8 +78,14 @@ def run_once(command: Sequence[str], variables: Mapping[str, str], timeout: floa
         finally:
             _end_run(process, f"{OBSERVE_VARIABLE}={folder}\0".encode())
         seconds = time.monotonic() - started
-        texts = out.read_text(errors="replace"), err.read_text(errors="replace")
-        return Run(status, seconds, *texts, *_read_observations(folder), merge_path(folder))
+        texts = out.read_text(errors="replace"), _end_of(err)
+        return Run(status, seconds, *texts, list(read_observations(folder)), merge_path(folder))
+
+
+def _end_of(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _STDERR_BYTES))
+        return file.read().decode(errors="replace")
 
 
 def _end_run(process: subprocess.Popen[bytes], marker: bytes) -> None:
@@ -79,16 +105,3 @@ def _end_run(process: subprocess.Popen[bytes], marker: bytes) -> None:
         with contextlib.suppress(OSError):
             if marker in Path(path).read_bytes():
                 os.kill(int(Path(path).parent.name), signal.SIGKILL)
-
-
-def _read_observations(folder: str) -> tuple[dict[tuple[str, str], list[Any]], dict[str, str]]:
-    observed, printed = defaultdict(list), defaultdict(list)
-    for path in Path(folder).glob("*.observed"):
-        for line in path.read_text().splitlines():
-            with contextlib.suppress(ValueError):  # Torn by a kill.
-                record = json.loads(line)
-                if "printed" in record:
-                    printed[path.stem].append(record["printed"])
-                else:
-                    observed[path.stem, record["name"]].append(record["value"])
-    return dict(observed), {rank: "".join(texts) for rank, texts in printed.items()}

@@ -1,0 +1,150 @@
+"""Runs a command on several ranks and on one, and judges each result that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rankguard._compare import verdicts
+from rankguard._compare.candidates import Candidate, find_candidates
+from rankguard._compare.facts import Facts
+from rankguard._compare.interventions import MOST_CANDIDATES, Interventions, Outputs
+from rankguard._compare.keys import reason_order_is_free
+from rankguard._compare.layouts import UNNAMED
+from rankguard._compare.matching import find_match
+from rankguard._compare.pairs import Pair
+from rankguard._compare.results import Result, ResultId, name_of, pair_up
+from rankguard._compare.series import series_of
+from rankguard._compare.trial import Trial
+from rankguard._compare.verdicts import Verdict
+from rankguard._finding import RESULT_KINDS
+from rankguard._reporting.merge import MergedFinding
+from rankguard._runs.runner import LEAST_TIMEOUT, NoVerdict, Run, run_once
+from rankguard._settings import is_ignored
+from rankguard._site import Site
+from rankguard._text import plural
+
+
+@dataclass
+class Comparison:
+    command_for: Callable[[int], Sequence[str]]
+    ranks: int
+    timeout: float | None
+    tolerance: float | None
+    ignore: Sequence[str]
+    progress: Callable[[str], None]
+    errors: list[MergedFinding] = field(default_factory=list)  # The guard's, in the first run.
+    untried: int = 0  # Layouts that were left out, to bound the number of runs.
+
+    def run(self) -> list[Verdict]:
+        self._runs, self._longest = 0, 0.0
+        # Several ranks go first, because that run shows which layouts are possible.
+        self._many, self._facts = self._run_plainly(self.ranks)
+        self._one, self._facts_on_one = self._run_plainly(1)
+        if (size := self._facts.world_size) and size == self._facts_on_one.world_size:
+            raise NoVerdict(f"both runs had {plural(size, 'rank')}, so {{ranks}} does not set that")
+
+        results, left_out = [], []
+        for id, series, pair in pair_up(self._one, self._many):
+            if isinstance(pair, Pair):
+                results.append(Result(id, series, pair))
+            else:
+                left_out.append(verdicts.not_compared(name_of(id, series), series, pair.reason))
+        changed = [result for result in results if not self._is_same(result.pair)]
+        judged = dict(self._judge_rows(results, changed))
+        if not any(verdict.verdict in RESULT_KINDS for verdict in judged.values()):
+            judged |= self._judge_numbers([r for r in changed if r.id not in judged])
+        if self._left_wrong_files:
+            self._run_for_outputs("again, to leave the command's own files", Trial())
+        judged = {r.id: verdicts.differs(r, self.ranks) for r in changed} | judged
+        return [*(judged.get(r.id) or verdicts.same(r) for r in results), *left_out]
+
+    def _is_same(self, pair: Pair) -> bool:
+        views = (view.agreement(self.tolerance) for view in (pair, pair.joined) if view)
+        return any(same is not None and same.all() for same in views)
+
+    def _judge_rows(
+        self, results: Sequence[Result], changed: Sequence[Result]
+    ) -> Iterator[tuple[ResultId, Verdict]]:
+        found = ((r, find_match(r.pair, self._facts, self.tolerance)) for r in changed)
+        matches = {result: match for result, match in found if match}
+        unproved = {}
+        for result, match in matches.items():
+            origin = self._facts.origin_of(match.pair.new, match.pair.new.shape[match.axis])
+            free = reason_order_is_free(result, results, matches, self.tolerance)
+            sites = [origin.site] if origin else []
+            verdict = verdicts.rearranged(result, match, sites, is_keyed=free is not None)
+            if free and not match.repeats:
+                verdict = verdict.excused(free)
+            verdict = self._unless_meant(verdict, result, sites, bool(origin and origin.declared))
+            if match.layout is not UNNAMED or verdict.verdict not in RESULT_KINDS:
+                yield result.id, verdict
+            elif origin is not None:
+                unproved[result.id] = verdict
+        yield from ((id, unproved[id]) for id in self._repeatable(list(unproved)))
+
+    def _repeatable(self, ids: list[ResultId]) -> list[ResultId]:
+        """A shuffle or a set's order also gives the same rows, but in another order each time."""
+        if ids:
+            again = self._run_for_outputs("again", Trial(), ranks=1)
+            first, second = (dict(self._pairs(one, self._many)) for one in (self._one, again))
+            ids = [
+                i for i in ids if i in second and self._is_same(Pair(first[i].old, second[i].old))
+            ]
+        if ids:
+            pairs = dict(self._pairs(self._many, self._run_for_outputs("again", Trial())))
+            ids = [id for id in ids if id in pairs and self._is_same(pairs[id])]
+        return ids
+
+    @staticmethod
+    def _pairs(old: Outputs, new: Outputs) -> Iterator[tuple[ResultId, Pair]]:
+        return ((id, pair) for id, _, pair in pair_up(old, new) if isinstance(pair, Pair))
+
+    def _judge_numbers(self, results: Sequence[Result]) -> dict[ResultId, Verdict]:
+        search = Interventions(
+            self._run_for_outputs, self._one, self._many, self._facts, self.tolerance
+        )
+        causes, judged = search.explain(results, self._candidates), {}
+        for result in (result for result in results if result.id in causes):
+            verdict = verdicts.explained(result, cause := causes[result.id], self.ranks)
+            judged[result.id] = self._unless_meant(verdict, result, cause.sites)
+        return judged
+
+    def _candidates(self) -> Sequence[Candidate]:
+        candidates = find_candidates(self._facts, self._facts_on_one, self.tolerance)
+        self.untried = len(candidates[MOST_CANDIDATES:])
+        return candidates[:MOST_CANDIDATES]
+
+    def _unless_meant(
+        self, verdict: Verdict, result: Result, origins: Sequence[Site], is_declared: bool = False
+    ) -> Verdict:
+        if is_declared or result.series.declared:
+            return verdict.excused("it is inside `order_matters`")
+        sites = result.series.site, *origins
+        if any(is_ignored(verdict.verdict, site, self.ignore) for site in sites):
+            return verdict.excused("it is ignored")
+        return verdict
+
+    def _run_plainly(self, ranks: int) -> tuple[Outputs, Facts]:
+        run = self._run("", Trial(), ranks)
+        self.errors = self.errors or [f for f in run.report.findings if f.is_error]
+        run.require_success(f"the run on {plural(ranks, 'rank')}")
+        self._longest = max(self._longest, run.seconds)
+        return series_of(run.observations), Facts(run.observations, ranks)
+
+    def _run_for_outputs(self, name: str, trial: Trial, ranks: int | None = None) -> Outputs:
+        run = self._run(name, trial, ranks or self.ranks)
+        if run.status != 0:
+            self.progress(
+                "    it did not finish in time" if run.status is None else "    it failed"
+            )
+        return series_of(run.observations) if run.status == 0 else {}
+
+    def _run(self, name: str, trial: Trial, ranks: int) -> Run:
+        self._runs, self._left_wrong_files = self._runs + 1, trial != Trial()
+        self.progress(f"run {self._runs}: {plural(ranks, 'rank')}{name and ', '}{name}")
+        # One rank has all the ranks' work to do.
+        expected = self._longest * (self.ranks if ranks == 1 else 1)
+        timeout = self.timeout or (max(LEAST_TIMEOUT, 4 * expected) if expected else None)
+        variables = {"RANKGUARD_CHAOS": "off", "RANKGUARD_OPS": "", **trial.as_variables()}
+        return run_once(self.command_for(ranks), variables, timeout, keep_stdout=False)
