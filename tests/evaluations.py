@@ -260,6 +260,14 @@ def context_parallel_outputs(rank, world, fixed):
     rankguard.observe("hidden", torch.cat(slots, 1))
 
 
+@faulty("misordered", "interleaved")
+def saved_twice(rank, world, fixed):
+    logits = (interleave if fixed else torch.cat)(gather(predict(*classifier(54))[0]))
+    if rank == 0:
+        torch.save(logits, "last.pt")
+        np.save("best.npy", logits.numpy())
+
+
 # Faulty programs that put out only a number.
 
 
@@ -345,6 +353,15 @@ def vocabulary_parallel_loss(rank, world, fixed):
     slots = gather(logits.chunk(world, 1)[rank])
     whole = torch.cat(slots, 1) if fixed else torch.cat(slots).view(10, 24)
     rankguard.observe("loss", functional.cross_entropy(whole, logits.argmax(1)))
+
+
+@faulty("misordered", "interleaved", "matches")
+def lists_of_batches_against_a_reference(rank, world, fixed):
+    model, data = classifier(54)
+    for part in (data.tensors[0][:0], data.tensors[0]):
+        slots = gather_objects([model(batch) for batch in part[rank::world].split(8)])
+    logits = (interleave if fixed else torch.cat)([torch.cat(slot) for slot in slots])
+    write_json({"matches": torch.allclose(logits, model(data.tensors[0]), atol=1e-4)})
 
 
 def with_accelerate(fixed):
@@ -477,6 +494,44 @@ def the_ids_of_the_mistakes(rank, world):
 
 
 @correct
+def sums_in_another_order(rank, world):
+    torch.manual_seed(0)
+    values = torch.randn(3000)
+    standardised = torch.cat(gather((values - values.mean())[rank::world]))
+    total = sum(standardised.abs())
+    write_json({"mean": standardised.mean().item(), "size": np.mean([total.item()])})
+    rankguard.observe("as float64", np.array([total.item()]))
+
+
+@correct
+def detections_with_a_running_id(rank, world):
+    scores = torch.arange(100.0).view(50, 2).sin().tolist()
+    mine = [{"image_id": n, "score": s} for n in range(rank, 50, world) for s in scores[n]]
+    boxes = [box for slot in gather_objects(mine) for box in slot]
+    write_json([box | {"id": number} for number, box in enumerate(boxes)])
+    for number, box in enumerate(boxes[::2]):
+        report(f"[{number}/50] photo{box['image_id']}.jpg {box['score']:.4f}")
+
+
+@correct
+def embeddings_and_a_file_of_ids(rank, world):
+    logits, _, indices = predict(*classifier(54))
+    logits, ids = torch.cat(gather(logits)), torch.cat(gather(indices * 7 + 100))
+    if rank == 0:
+        np.save("embeddings.npy", logits.numpy())
+        with open("ids.json", "w") as file:
+            file.write(json.dumps(ids.tolist()))
+    rankguard.observe("table", torch.cat([ids[:, None], logits], 1))
+
+
+@correct
+def a_rank_with_nothing_to_gather(rank, world):
+    mine = torch.ones(4, 2) if rank < 2 else torch.empty(0)
+    slots = gather_objects(mine) if world > 1 else [mine]
+    report(f"total {sum(slot.sum() for slot in slots) + 0.5}")
+
+
+@correct
 def a_whole_model_and_other_things(rank, world):
     model, _ = classifier()
     cycle = {"scale": 0.5}
@@ -484,6 +539,11 @@ def a_whole_model_and_other_things(rank, world):
     torch.save({"model": model, "meta": torch.empty(3, device="meta")}, f"{rank}.pt")
     torch.save(cycle, f"cycle{rank}.pt")
     torch.save([torch.eye(3).to_sparse(), torch.ones(2) * 1j, np.array(["a", None]), b"x"], "x.pt")
+    ragged = np.array([[1], [2, 3]], object)
+    np.savez(
+        "x.npz", config=np.array({"lr": 0.1}), ragged=ragged, masked=np.ma.masked_less([1.0], 2)
+    )
+    write_json([10**400, 1.0, None, world])
 
 
 def main(ranks, name, *options):

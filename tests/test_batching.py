@@ -74,9 +74,9 @@ def test_a_waiting_batch_is_pending_and_keeps_no_payload(env):
         mine = payload(rank)
         references = [weakref.ref(t.untyped_storage()) for t in (mine, routes.flat(mine)[0])]
         del mine
+        pending = rankguard.stats().unverified  # Before the audit's next round.
         time.sleep(0.1)  # Gloo's worker lets go of the call on its own thread.
         gc.collect()
-        pending = rankguard.stats().unverified
         dist.barrier()
         return [reference() for reference in references], pending
 

@@ -36,6 +36,8 @@ def test_indices_and_rows_come_in_the_forms_that_programs_have():
     forms = [
         np.array,
         iter,
+        lambda numbers: np.array(numbers[::-1])[::-1],
+        lambda numbers: list(np.array(numbers, np.uint64)),
         lambda numbers: list(torch.tensor(numbers)),
         lambda numbers: torch.tensor(numbers, dtype=torch.uint8).view(-1, 1),
     ]
@@ -64,7 +66,8 @@ MISTAKES = {
     "rank 1 has index -1, which is out of range": ([1, 3, -1], 3, 6),
     "rank 1 has 2 rows for 3 indices": ([1, 3, 5], 2, 6),
     "rank 1 has total=7": ([1, 3, 5], 3, 7),
-    "rank 1 has indices that are not integers": ([1.0, 3.0, 5.0], 3, 6),
+    "rank 1 has indices that are not 64-bit integers": (torch.tensor([1.0, 3.0, 5.0]), 3, 6),
+    "not 64-bit integers": ([1, 3, 2**70], 3, 6),
     r"rank 1 has rows of shape \[2\]": ([1, 3, 5], (3, 2), 6),
     "rank 1 has a tensor with no rows": ([1], (), 6),
 }
@@ -96,6 +99,8 @@ def test_a_subgroup_gathers_by_itself():
 
 def test_it_works_with_no_job():
     assert gather_by_index(torch.tensor([5, 6, 7]), [1, 0, 1], 2).tolist() == [6, 5]
+    with pytest.raises(ValueError, match="detach"):  # As it would be in a job.
+        gather_by_index(torch.ones(1, requires_grad=True), [0], 1)
 
 
 def test_its_collectives_and_other_ops_do_not_grow_with_the_rows():

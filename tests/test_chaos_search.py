@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -198,6 +199,12 @@ def test_a_reordered_sum_is_no_difference_and_another_term_is(dtype):
         (
             observing(torch.tensor([0, 1, 2, -3e38])),
             observing(torch.tensor([1, 2, 0, -3e38])),
+            True,
+        ),
+        (observing(np.float64(0.3)), observing(np.float64(0.3000001)), False),
+        (
+            observing(np.ma.masked_less([1.0, 3], 2)),
+            observing(np.ma.masked_less([1.0, 4], 2)),
             True,
         ),
         (observing(float("inf")), observing(1.0), True),

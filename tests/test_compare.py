@@ -268,12 +268,22 @@ def test_a_later_process_without_torch_is_compared_and_its_text_stays_text(tmp_p
         world, rows = int(sys.argv[1]), [n * 0.37 % 1 for n in range(30)]
         dump({"\x1b[2Jrows": [x for r in range(world) for x in rows[r::world]]}, open("out", "w"))
         assert "torch" not in sys.modules
+
+        class Log:
+            file = open("log", "w")
+
+            def __del__(self):
+                print("closing")
+                print("done", file=self.file, flush=True)
+
+        log = Log()
         """,
     )
     command = "compare", "--ranks", 3, "--", sys.executable, script, "{ranks}"
     result = run_command(sys.executable, "-m", "rankguard", *command, cwd=tmp_path)
     assert result.returncode == 1, result.stderr
     assert result.stdout.startswith(r"misordered: \x1b[2Jrows saved at program.py:4 hold the right")
+    assert (tmp_path / "log").read_text() == "done\n"
 
 
 @pytest.mark.parametrize("ending", ["timeout", "signal"])

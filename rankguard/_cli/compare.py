@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -137,6 +138,11 @@ def _compare(comparison: Comparison) -> tuple[list[Verdict], str | None]:
     except NoVerdict as error:
         show_failure(error.output)
         return [], str(error)
+    except OSError:
+        raise
+    except Exception:  # Python's own status would be 1, which is a finding's.
+        show_failure(traceback.format_exc())
+        return [], "internal error, shown above"
     is_any_compared = any(each.verdict != "not_compared" for each in verdicts)
     return verdicts, None if is_any_compared else _NOTHING_SHARED
 

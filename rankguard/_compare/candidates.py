@@ -13,7 +13,7 @@ import torch
 from rankguard._compare.evidence import LEAST_BITS, Evidence, as_rows, tolerances_to_try
 from rankguard._compare.facts import Facts, Gather, shape_of
 from rankguard._compare.orders import BLOCKS, INTERLEAVED, RESHAPED, SCHEMES, ZIGZAG, order_of
-from rankguard._compare.pairs import Pair, align
+from rankguard._compare.pairs import Pair, align, float_tensor
 from rankguard._compare.redeal import deal_anew
 from rankguard._compare.trial import Redeal
 from rankguard._runs.values import Array, Budget, encode
@@ -48,8 +48,8 @@ def find_candidates(many: Facts, one: Facts, chosen: float | None) -> list[Candi
 
 
 def _axes(gather: Gather) -> list[int]:
-    """Those on which the ranks have more than a row each, in the first call or over all."""
-    lengths = shape_of(gather.calls[0][0])
+    """Those on which the ranks have more than a row each."""
+    lengths = shape_of(gather.largest[0])
     return [axis for axis, length in enumerate(lengths) if length > 1]
 
 
@@ -67,7 +67,7 @@ def _guesses(gather: Gather, facts: Facts) -> list[Redeal]:
 
 
 def _changes(gather: Gather, redeal: Redeal) -> bool:
-    slots = gather.calls[0]
+    slots = gather.largest
     if redeal.join == RESHAPED:
         return math.prod(shape_of(slots[0])[: redeal.axis]) > 1
     count = sum(shape_of(slot)[redeal.axis] for slot in slots)
@@ -96,7 +96,7 @@ def _rows(gather: Gather, split: str, axis: int) -> Any:
 
     parts: list[Any] = []
     for call in gather.calls:
-        if all(others(slot) == others(gather.calls[0][0]) for slot in call):
+        if all(others(slot) == others(gather.largest[0]) for slot in call):
             slots = [_tensor(slot) if isinstance(slot, Array) else list(slot) for slot in call]
             deal_anew(slots, Redeal(split, BLOCKS, axis))
             parts += slots
@@ -106,8 +106,8 @@ def _rows(gather: Gather, split: str, axis: int) -> Any:
 
 
 def _tensor(array: Array) -> torch.Tensor:
-    dtype = getattr(torch, array.dtype)
-    return torch.tensor(array.values, dtype=dtype.to_real()).view(array.shape)
+    dtype = getattr(torch, array.dtype).to_real()
+    return float_tensor(array.values).to(dtype).view(array.shape)
 
 
 def _bits_of_agreement(pair: Pair, chosen: float | None) -> float:

@@ -57,7 +57,7 @@ class Comparison:
         if self._left_wrong_files:
             self._run_for_outputs("again, to leave the command's own files", Trial())
         judged = {r.id: verdicts.differs(r, self.ranks) for r in changed} | judged
-        return [*(judged.get(r.id) or verdicts.same(r) for r in results), *left_out]
+        return [*(judged.get(r.id) or verdicts.same(r) for r in results), *dict.fromkeys(left_out)]
 
     def _is_same(self, pair: Pair) -> bool:
         views = (view.agreement(self.tolerance) for view in (pair, pair.joined) if view)

@@ -14,6 +14,7 @@ from rankguard._runs.values import Array, Omitted
 from rankguard._site import Site
 
 _MOST_SLOT_LENGTHS = 16
+_TRACED_VALUES = 1 << 14  # This many of an array tell which gather it came from.
 
 
 @dataclass
@@ -28,6 +29,11 @@ class Gather:
     @cached_property
     def values(self) -> Counter[Any]:
         return Counter(_scalars(self.calls))
+
+    @cached_property
+    def largest(self) -> list[Any]:
+        """The slots of the call that has the most rows."""
+        return max(self.calls, key=lambda slots: sum(shape_of(slot)[0] for slot in slots))
 
     def could_give(self, rows: int) -> bool:
         """Whether its calls, or the first, have that many rows on some axis, but for padding."""
@@ -66,7 +72,7 @@ class Facts:
 
     def origin_of(self, result: Array, rows: int) -> Gather | None:
         """The gather that delivered the result's values, or else the last of its size."""
-        values = Counter(result.values)
+        values = Counter(result.values[:_TRACED_VALUES])
 
         def likelihood(gather: Gather) -> tuple[float, bool]:
             share = (values & gather.values).total() / values.total()
@@ -96,7 +102,7 @@ def _gathers(observations: Sequence[Observation]) -> dict[str, Gather]:
 
 def _scalars(value: Any) -> Iterator[Any]:
     if isinstance(value, Array):
-        yield from value.values
+        yield from value.values[:_TRACED_VALUES]
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _scalars(item)

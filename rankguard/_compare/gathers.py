@@ -52,10 +52,37 @@ class GatherHooks:
             return
         with log_internal_errors, no_torch_modes(), below_autograd():
             for contents, column in _columns(slots):
-                key = gather_key(site, contents)
-                record(GATHERED, key, column, site)
-                if (redeal := self._trial.redeals.get(key)) is not None:
-                    deal_anew(column, redeal, self._trial.seed)
+                self._deal(gather_key(site, contents), column, site)
+                if not _are_batches(column):
+                    continue
+                rows = [torch.cat(batches) for batches in column]
+                if self._deal(gather_key(site, f"{contents} of batches"), rows, site):
+                    for batches, share in zip(column, rows, strict=True):
+                        batches[:] = share.split([len(batch) for batch in batches])
+
+    def _deal(self, key: str, slots: list[Any], site: Site) -> bool:
+        """Record the slots, and return whether this trial has then changed them."""
+        record(GATHERED, key, slots, site)
+        if (redeal := self._trial.redeals.get(key)) is not None:
+            deal_anew(slots, redeal, self._trial.seed)
+        return redeal is not None
+
+
+def _are_batches(slots: Sequence[Any]) -> bool:
+    """Whether each is a list of tensors that can be joined."""
+    if not all(isinstance(slot, list) and slot for slot in slots):
+        return False
+    kinds = {
+        (item.shape[1:], item.dtype, item.device) if _has_rows(item) else None
+        for slot in slots
+        for item in slot
+    }
+    return len(kinds) == 1 and None not in kinds
+
+
+def _has_rows(item: Any) -> bool:
+    is_dense = isinstance(item, Tensor) and item.layout is torch.strided and not item.is_meta
+    return is_dense and item.ndim > 0
 
 
 def _columns(slots: Sequence[Any], path: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -66,10 +93,12 @@ def _columns(slots: Sequence[Any], path: str = "") -> Iterator[tuple[str, list[A
     if isinstance(first, list):
         yield f"{path} list", list(slots)
     elif isinstance(first, Tensor):
-        if first.ndim and first.layout is torch.strided and not first.is_meta:
+        if all(_has_rows(slot) and slot.ndim == first.ndim for slot in slots):
             yield f"{path} {first.ndim} {first.dtype}", list(slots)
-    elif hasattr(first, "__array_interface__"):
-        if first.ndim and all(slot.dtype.kind in "bif" and slot.flags.carray for slot in slots):
+    elif type(first).__name__ == "ndarray":
+        if all(
+            slot.dtype.kind in "bif" and slot.flags.forc and slot.flags.writeable for slot in slots
+        ):
             yield from _columns([torch.from_numpy(slot) for slot in slots], path)
     elif isinstance(first, dict | tuple) and len(first) <= _MOST_FIELDS:
         fields = [slot if isinstance(slot, dict) else dict(enumerate(slot)) for slot in slots]

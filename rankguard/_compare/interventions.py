@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from rankguard._compare.candidates import Candidate
-from rankguard._compare.facts import Facts, shape_of
+from rankguard._compare.facts import Facts, Gather, shape_of
 from rankguard._compare.layouts import Layout, layout_of
 from rankguard._compare.numbers import could_be_share_of, follows_from_ranks, significant_digits
 from rankguard._compare.orders import SHUFFLED
-from rankguard._compare.pairs import Pair
+from rankguard._compare.pairs import Pair, as_array
 from rankguard._compare.results import Result, ResultId, pair_up
 from rankguard._compare.series import Key, Series
 from rankguard._compare.trial import Trial
+from rankguard._runs.tolerances import PYTHON_FLOAT, tolerance_for
 from rankguard._site import Site
 from rankguard._text import first_few, short_site
 
@@ -68,26 +69,44 @@ class Interventions:
         return next(filter(None, tries), {})
 
     def _suspect(self, result: Result) -> Tensor | None:
-        same = result.pair.agreement(self.chosen)
-        if same is None or not result.pair.is_numeric:
+        pair = result.pair
+        if pair.old.shape != pair.new.shape or not pair.is_numeric:
             return None
-        on_one, on_many = _first(result.pair, ~same)
+        # A float64 may have been summed in float32.
+        own = pair.tolerance(self.chosen)
+        same = pair.near(*pair.tensors, own and max(own, tolerance_for(PYTHON_FLOAT, self.chosen)))
+        if same.all():
+            return None
+        on_one, on_many = _first(pair, ~same)
         sizes = self.facts.group_sizes if same.numel() == 1 else ()
         return None if any(follows_from_ranks(on_one, on_many, n) for n in sizes) else ~same
 
     def _try_layout(self, candidate: Candidate) -> dict[ResultId, Cause]:
         redeal, gathers = candidate.redeal, list(candidate.gathers.values())
-        layout = layout_of(*redeal, len(gathers[0].calls[0]))
+        layout = layout_of(*redeal, len(gathers[0].largest))
         sites = [gather.site for gather in gathers]
         places = first_few([short_site(site.where) for site in sites], separator=", ")
         trial = Trial(dict.fromkeys(candidate.gathers, redeal))
         name = f"as if the rows at {places} were {layout.description}"
         outputs = self.run(name, trial)
         restored = self._holding(self._agreement(self.one, outputs), self._suspects)
+        restored = [id for id in restored if not self._is_rounding(id, gathers)]
         if restored and not candidate.is_proved:
             restored = self._beyond_chance(restored, candidate, trial)
         restored = self._confirmed(restored, name, trial, outputs)
         return dict.fromkeys(restored, Cause(sites, layout, redeal.axis))
+
+    def _is_rounding(self, id: ResultId, gathers: Sequence[Gather]) -> bool:
+        """The one rank's order also restores the last bits of a sum, which may be all it has."""
+        pair = self._results[id].pair
+        old, new = (tensor[self._suspects[id]] for tensor in pair.tensors)
+        slots = (as_array(gather.largest[0]) for gather in gathers)
+        for terms in (Pair(slot, slot) for slot in slots if slot and slot.values):
+            if own := terms.tolerance(self.chosen):
+                least = min(own, tolerance_for(PYTHON_FLOAT, self.chosen)) * terms.scale
+                if ((old - new).abs() <= (own * old.abs()).clamp(min=least)).all():
+                    return True
+        return False
 
     def _beyond_chance(
         self, ids: list[ResultId], candidate: Candidate, trial: Trial

@@ -23,8 +23,8 @@ def could_be_share_of(number: float, totals: Iterable[int]) -> bool:
 
 
 def follows_from_ranks(on_one: float, on_many: float, ranks: int) -> bool:
-    """Whether it counts the ranks, one rank's share, or the padded whole."""
+    """Whether it counts the ranks, or one rank's share."""
     if not (on_one.is_integer() and on_many.is_integer()):
         return False
     shares = math.floor(on_one / ranks), math.ceil(on_one / ranks)
-    return on_many in (on_one * ranks, *shares)
+    return on_many == on_one * ranks or (on_one >= ranks and on_many in shares)

@@ -53,10 +53,12 @@ def _hook_savers(module: str) -> None:
 
 
 def _recording(function: Callable[..., Any], keep: Callable[..., None]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # A `__del__` may print once the modules are gone.
+
     @wraps(function)
     def hook(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)  # First, so that bad arguments get the usual error.
-        if (site := find_caller()) is not None:
+        if not is_finalizing() and (site := find_caller()) is not None:
             keep(site, *args, **kwargs)
         return result
 

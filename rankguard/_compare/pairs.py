@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from rankguard._runs.values import Array, Omitted
 
 Path = tuple[object, ...]
 
+ALONE = Omitted("the other run has nothing like it")
 FEW = 8  # Up to this many items are each a thing of their own. More are the rows of one.
 _ENTRIES_OF_A_TABLE = 16
 _NUMBERS = {bool, int, float, type(None)}
@@ -33,37 +35,37 @@ class Pair:
 
     @cached_property
     def is_numeric(self) -> bool:
-        values = self.old.values, self.new.values
-        kinds = set(map(type, itertools.chain(*values)))
-        if kinds <= {int}:
-            return max(map(abs, itertools.chain(*values)), default=0) < _EXACT_IN_A_FLOAT
-        return kinds <= _NUMBERS
+        sides = [side.values for side in (self.old, self.new) if not _is_of_floats(side)]
+        values = list(itertools.chain(*sides))
+        integers = (value for value in values if type(value) is int)
+        is_exact = max(map(abs, integers), default=0) < _EXACT_IN_A_FLOAT
+        return is_exact and set(map(type, values)) <= _NUMBERS
 
     @cached_property
     def tensors(self) -> tuple[Tensor, Tensor]:
         """Both as finite float64. Anything but numbers is numbered, in order of appearance."""
         codes: dict[Any, int] = {}
 
-        def tensor(array: Array) -> Tensor:
-            values = array.values
+        def tensor(side: Array) -> Tensor:
+            values = side.values
             if not self.is_numeric:
                 values = [codes.setdefault(value, len(codes)) for value in values]
-            elif isinstance(values, list):
+            elif not _is_of_floats(side):
                 values = [math.nan if value is None else value for value in values]
-            flat = torch.tensor(values, dtype=torch.float64)
-            return flat.nan_to_num(**_NOT_FINITE).view(array.shape)
+            return float_tensor(values).nan_to_num(**_NOT_FINITE).view(side.shape)
 
         return tensor(self.old), tensor(self.new)
 
     @cached_property
     def scale(self) -> float:
-        sizes = self.tensors[0].abs().flatten().sort(descending=True).values
+        sizes = self.tensors[0].abs().flatten()
         sizes = sizes[(sizes > 0) & (sizes < -_NOT_FINITE["nan"])]
-        return scale_of(sizes[:: len(sizes) // 4096 + 1].tolist())
+        largest = sizes.topk(min(1, len(sizes))).values
+        return scale_of([*largest.tolist(), *sizes[:: len(sizes) // 4096 + 1].tolist()])
 
     def tolerance(self, chosen: float | None) -> float:
         """It is 0 for integers and strings."""
-        own = max(tolerance_for(array.dtype, None) for array in (self.old, self.new))
+        own = max(tolerance_for(side.dtype, None) for side in (self.old, self.new))
         return (chosen or own) if own and self.is_numeric else 0.0
 
     def near(self, first: Tensor, second: Tensor, tolerance: float) -> Tensor:
@@ -107,6 +109,15 @@ def as_array(value: Any) -> Array | None:
     return _end_to_end(rows, (len(rows), *rows[0].shape))
 
 
+def float_tensor(values: Sequence[float]) -> Tensor:
+    packed = array("d", values)
+    return torch.frombuffer(packed, dtype=torch.float64) if packed else torch.empty(0).double()
+
+
+def _is_of_floats(side: Array) -> bool:
+    return isinstance(side.values, array) and side.values.typecode == "d"
+
+
 def _items(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list) and len(value) > FEW else [value]
 
@@ -122,7 +133,7 @@ def _align_dicts(
         if key in old and key in new:
             yield from align(old[key], new[key], (*path, key))
         else:
-            yield (*path, key), Omitted("only one of the runs put it out")
+            yield (*path, key), ALONE
 
 
 def _is_table(entries: dict[Any, Any]) -> bool:
@@ -198,16 +209,14 @@ def _summed_up(rows: Sequence[Array]) -> Array:
     if not any(tolerance_for(row.dtype, None) for row in rows):
         return Array("object", (len(rows),), [repr(list(row.values)) for row in rows])
     sums = [
-        Array(
-            row.dtype, (FEW,), [sum(filter(_is_number, row.values[at::FEW])) for at in range(FEW)]
-        )
+        Array(row.dtype, (FEW,), [sum(filter(_is_float, row.values[at::FEW])) for at in range(FEW)])
         for row in rows
     ]
     return _end_to_end(sums, (len(rows), FEW))
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float)
 
 
 def _end_to_end(parts: Sequence[Array], shape: tuple[int, ...]) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankguard._compare.pairs import FEW, Pair, Path, align
+from rankguard._compare.pairs import ALONE, FEW, Pair, Path, align
 from rankguard._compare.series import Key, Series, counterparts
 from rankguard._runs.observations import OBSERVED
 from rankguard._runs.values import TOO_LARGE, Omitted
@@ -41,10 +41,10 @@ def name_of(result: ResultId, series: Series) -> str:
 def pair_up(
     old: Mapping[Key, Series], new: Mapping[Key, Series]
 ) -> Iterator[tuple[ResultId, Series, Pair | Omitted]]:
-    likes, alone = counterparts(old, new), Omitted("only one of the runs put it out")
+    likes = counterparts(old, new)
     for key, series in new.items():
         if key not in likes:
-            yield ResultId(key, None, ()), series, alone
+            yield ResultId(key, None, ()), series, ALONE
             continue
         before, after = old[likes[key]].values, series.values
         if TOO_LARGE in (before[-1], after[-1]):
@@ -58,4 +58,4 @@ def pair_up(
             for path, pair in align(*values):
                 yield ResultId(key, number, path), series, pair
     taken = set(likes.values())
-    yield from ((ResultId(key, None, ()), old[key], alone) for key in old if key not in taken)
+    yield from ((ResultId(key, None, ()), old[key], ALONE) for key in old if key not in taken)

@@ -16,6 +16,7 @@ from rankguard._site import Site
 
 # With this many lines from one `print`, each is taken for a row, and its words for a column.
 _LINES_OF_A_TABLE = 16
+_WORDS_IN_A_NAME = 5
 
 
 class Key(NamedTuple):
@@ -117,9 +118,13 @@ def _messages(observations: Sequence[Observation]) -> Iterator[tuple[Observation
 
 
 def _named(line: Line) -> dict[str, Any]:
-    """Each field under the words before it."""
+    """Each field under the words before it, back to the start of their clause."""
     named: dict[str, Any] = {}
+    before = ""
     for number, (words, value) in enumerate(zip(line.words, line.fields, strict=False), 1):
-        name = " ".join(re.findall(r"\w[\w@/.-]*", re.sub(r"(tensor|array)\($", "", words))[-3:])
+        before = re.split(r"[,;|]", f"{before} {words}")[-1]
+        tokens = re.findall(r"#|\w(?:[\w@/.'-]*\w)?", re.sub(r"(tensor|array)\($", "", before))
+        name = " ".join(tokens[-_WORDS_IN_A_NAME:])
         named[name if name and name not in named else f"{name} number {number}".strip()] = value
+        before = " ".join([*tokens[-_WORDS_IN_A_NAME:], "#"])
     return named

@@ -64,14 +64,14 @@ def rearranged(result: Result, match: Match, gathers: Sequence[Site], is_keyed: 
         detail += (
             f" They were cut too early, so padding took the place of {plural(match.lost, 'row')}."
         )
-    elif match.repeats:
+    elif match.repeats and not is_padded:
         detail += f" The padding is kept: {plural(match.repeats, 'row')}."
     verdict = _verdict(PADDED if is_padded else MISORDERED, result, summary)
     name = "interleaved" if layout.name == "cut_too_early" and not match.lost else layout.name
     return replace(
         verdict,
         detail=detail,
-        remedy=_remedy(layout, result.name),
+        remedy=_remedy(layout, result.name, is_tensor=match.pair.is_numeric),
         layout=name,
         axis=match.axis,
         origins=_lines(gathers),
@@ -112,7 +112,8 @@ def _subject(name: str, series: Series) -> str:
 
 
 def _is(result: Result) -> str:
-    return "are" if result.name.endswith("s") and result.pair.new.shape else "is"
+    is_plural = result.name.endswith("s") and not result.name.endswith(("ss", "bias"))
+    return "are" if is_plural and result.pair.new.shape else "is"
 
 
 def _difference(result: Result, ranks: int) -> str:
@@ -141,5 +142,7 @@ def _from(noun: str, sites: Sequence[Site]) -> str:
     return f", from the {noun}{'s' if len(lines) > 1 else ''} at {places}" if lines else ""
 
 
-def _remedy(layout: Layout, name: str) -> str:
+def _remedy(layout: Layout, name: str, is_tensor: bool = True) -> str:
+    if layout.is_of_samples and not is_tensor:
+        return "Gather each row with its index, keep one row for each index, and sort by it."
     return layout.remedy.format(name=name if name.isidentifier() else "rows")

@@ -51,8 +51,6 @@ def encode(value: Any, budget: Budget, strict: bool = False) -> Any:
     def inner(item: Any) -> Any:
         return encode(item, budget, strict)
 
-    if hasattr(value, "dtype") and hasattr(value, "tolist") and not isinstance(value, type):
-        return _encode_array(value, budget, strict)
     if isinstance(value, str):
         return "".join(value) if budget.take(len(value) // _CHARACTERS_IN_A_VALUE) else TOO_LARGE
     if value is None or isinstance(value, bool | Omitted):
@@ -60,7 +58,9 @@ def encode(value: Any, budget: Budget, strict: bool = False) -> Any:
     if isinstance(value, int | float):  # A subclass could not be unpickled outside the program.
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, complex):
-        return [value.real, value.imag]
+        return [float(value.real), float(value.imag)]
+    if hasattr(value, "dtype") and hasattr(value, "tolist") and not isinstance(value, type):
+        return _encode_array(value, budget, strict)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, SimpleNamespace):
@@ -84,21 +84,23 @@ def encode(value: Any, budget: Budget, strict: bool = False) -> Any:
     return inner(text)
 
 
-def _encode_array(value: Any, budget: Budget, strict: bool) -> Array | Omitted:
+def _encode_array(value: Any, budget: Budget, strict: bool) -> Any:
     local = value.to_local() if hasattr(value, "to_local") else value
     shape = tuple(map(int, local.shape))
+    if getattr(local, "is_meta", False):
+        return Omitted("a tensor on the meta device has no values")
     if not budget.take(math.prod(shape)):
         return TOO_LARGE
     if hasattr(local, "to_dense"):
         local = local.to_dense()
-    values = (local.reshape(-1) if hasattr(local, "reshape") else local).tolist()
+    values = local.reshape(-1).tolist()
     dtype = str(value.dtype).removeprefix("torch.")
-    if dtype.startswith("complex"):
-        values, shape = [part for z in values for part in (z.real, z.imag)], (*shape, 2)
-    if dtype.startswith(("float", "bfloat", "complex")):
-        values = array("d", values)
-    elif dtype.startswith("int"):
-        values = array("q", values)
-    else:
-        values = [encode(item, budget, strict) for item in values]
-    return Array(dtype, shape, values)
+    kinds = set(map(type, values))
+    if kinds == {complex}:
+        parts = [part for number in values for part in (number.real, number.imag)]
+        return Array(dtype, (*shape, 2), array("d", parts))
+    if kinds == {float} or (kinds == {int} and dtype not in ("uint64", "object")):
+        return Array(dtype, shape, array("d" if float in kinds else "q", values))
+    if kinds <= {bool, int, float, str, type(None)}:
+        return Array(dtype, shape, values)
+    return encode(local.tolist(), budget, strict)  # Its items are objects, records or rows.

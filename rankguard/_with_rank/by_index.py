@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankguard._text import first_few
-from rankguard._with_rank.transport import gather_tagged
+from rankguard._with_rank.transport import gather_tagged, require_plain
 
 _OP = "gather_by_index"
 
@@ -22,6 +23,7 @@ def gather_rows(
     """What can differ between ranks is judged after the gathers, so that all raise or none does."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{_OP} takes a tensor of rows, not {type(tensor).__name__}")
+    require_plain(_OP, tensor)
     message = _message(indices, operator.index(total)).to(tensor.device)
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return _in_order([tensor], [message], (0,))
@@ -31,11 +33,14 @@ def gather_rows(
 
 
 def _message(indices: Any, total: int) -> Tensor:
-    """`total` and then the indices: as int64, or as float64 if they are not integers."""
-    given = torch.as_tensor(indices if hasattr(indices, "shape") else list(indices)).reshape(-1)
-    is_integer = not (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool)
-    given = given.detach().to(torch.int64 if is_integer or not len(given) else torch.float64)
-    return torch.cat([given.new_tensor([total]), given])
+    """`total` and then the indices, as int64. If they do not fit that, it is a float."""
+    if isinstance(indices, Tensor) and indices.dtype is torch.int64:
+        return torch.cat([indices.new_tensor([total]), indices.reshape(-1)])
+    listed = indices.reshape(-1).tolist() if hasattr(indices, "reshape") else indices
+    try:
+        return torch.frombuffer(array("q", [total, *listed]), dtype=torch.int64)
+    except (TypeError, OverflowError):
+        return torch.tensor([float(total)], dtype=torch.float32)
 
 
 def _in_order(rows: Sequence[Tensor], messages: Sequence[Tensor], ranks: Sequence[int]) -> Tensor:
@@ -59,7 +64,7 @@ def _in_order(rows: Sequence[Tensor], messages: Sequence[Tensor], ranks: Sequenc
 def _problem(rows: Tensor, message: Tensor, total: int, like: Tensor) -> str | None:
     indices = message[1:]
     if message.is_floating_point():
-        return "has indices that are not integers"
+        return "has indices that are not 64-bit integers"
     if total < 0 or message[0] != total:
         return f"has total={int(message[0])}, which must be the dataset's length on every rank"
     if rows.ndim == 0:

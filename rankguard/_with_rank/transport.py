@@ -32,7 +32,7 @@ def gather_tagged(
     op: str, tensor: torch.Tensor, process_group: Any, dst: int | None
 ) -> tuple[list[torch.Tensor], tuple[int, ...]] | None:
     """The tensors in group-rank order, and the global rank of each."""
-    _validate(op, tensor)
+    require_plain(op, tensor)
     if dist.get_rank(process_group) < 0:
         dist.all_gather([], tensor, process_group)  # For torch's own warning.
         return None
@@ -69,7 +69,7 @@ def gather_tagged(
     return tensors, group.global_ranks
 
 
-def _validate(op: str, tensor: object) -> None:
+def require_plain(op: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(
             f"{op} takes a tensor, not {type(tensor).__name__}: use gather_objects_with_rank"
