@@ -1,7 +1,9 @@
 """When the job fails, or the guard does, the program sees what it would have seen unguarded."""
 
+import ctypes
 import os
 import signal
+import socket
 import sys
 import time
 from datetime import timedelta
@@ -36,6 +38,23 @@ def test_survivors_of_a_killed_rank_get_torchs_error(env):
     assert survivor.value is run_job(program, unguarded=(0, 1), dying=(1,))[0].value
     assert survivor.kinds == ["hang"]
     assert survivor.stats.unverified["torch raised an error"] == 1
+
+
+def test_a_rank_whose_sockets_close_before_it_is_seen_to_be_dead_is_still_named():
+    def program(rank):
+        dist.barrier()
+        if rank == 1:
+            time.sleep(2.2)  # By now its peer looks for the dead at every tick.
+            libc = ctypes.PyDLL(None)  # It holds the GIL, so no thread of this rank can answer.
+            for descriptor in os.listdir("/proc/self/fd"):
+                libc.shutdown(int(descriptor), socket.SHUT_RDWR)
+            libc.usleep(100_000)
+            libc.kill(os.getpid(), signal.SIGKILL)
+        return error_of(lambda: routes.flat(payload(rank)))
+
+    survivor = run_job(program, dying=(1,), timeout=20)[0]
+    assert survivor.kinds == ["hang"]
+    assert "killed" in survivor.findings[0].detail
 
 
 @pytest.mark.parametrize("env", [RAISE, {"RANKGUARD_BATCH": "8"}])

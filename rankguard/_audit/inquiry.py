@@ -73,11 +73,12 @@ class Inquiry:
     def conclude(self, own: Position, neighbours: dict[int, Position]) -> None:
         """`neighbours` are the ranks on this host, as their files show them."""
         peers = self._peers
-        positions = {}
-        for rank in self._unheard - peers.departed.keys():
-            known = neighbours.get(rank, Position(SILENT))
-            state = KILLED if known.state == KILLED else SILENT
-            positions[rank] = dataclasses.replace(known, state=state)
+        positions = {
+            rank: dataclasses.replace(neighbours.get(rank, Position(SILENT)), state=SILENT)
+            for rank in self._unheard - peers.departed.keys()
+        }
+        # These count as departed once they are found, and have left no last words.
+        positions |= {rank: known for rank, known in neighbours.items() if known.state == KILLED}
         positions |= self._dead | last_positions(peers) | self._answers
         if peers.rank in positions:  # It alone lists all its groups.
             positions[peers.rank].members = own.members
