@@ -11,6 +11,7 @@ from torch import Tensor
 from rankguard._compare.pairs import Pair
 
 LEAST_BITS = 24  # Class labels repeat, so a few rows that fit prove nothing.
+_MOST_VALUES = 1 << 16  # More would only add to evidence that is ample.
 _MOST_MISSES = 0.02  # An argmax may flip on rounding.
 _ACROSS_BATCH_SIZES = 2.0**-10  # Another batch may go through other kernels.
 
@@ -49,7 +50,8 @@ class Evidence:
         values = expected.where(telling & fits, torch.inf).sort(dim=1).values
         # A value that a row repeats, as a mask or a broadcast does, is one coincidence.
         is_new = values.diff(dim=1, prepend=values.new_full((len(values), 1), -torch.inf)) > 0
-        return Fit(misses, float(self._surprise(values[is_new & values.isfinite()]).sum()))
+        values = values[is_new & values.isfinite()][:_MOST_VALUES]
+        return Fit(misses, float(self._surprise(values).sum()))
 
     def _surprise(self, values: Tensor) -> Tensor:
         """In bits, of meeting each value by chance: the rarer it is in the array, the more."""
