@@ -87,6 +87,21 @@ def test_findings_appear_once_whatever_the_host_does_to_logging(configure):
     assert (rank.stderr.count("rankguard: order_mismatch"), ours(rank.stdout)) == (2, [])
 
 
+def test_a_finding_is_not_lost_if_the_host_configures_logging_while_it_is_logged():
+    def program(rank):
+        logger = logging.getLogger("rankguard")
+        is_enabled = logger.isEnabledFor
+
+        def as_if_on_another_thread(level):
+            logging.config.dictConfig({"version": 1})
+            return is_enabled(level)
+
+        logger.isEnabledFor = as_if_on_another_thread
+        routes.flat(payload(rank))
+
+    assert run_job(program, 3, fault="miswired")[0].stderr.count("rankguard: order_mismatch") == 1
+
+
 def test_the_hosts_handlers_get_findings_too(tmp_path):
     def program(rank):
         logging.basicConfig(filename=tmp_path / str(rank), force=True)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 import sys
+import threading
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from rankguard._text import indented, printable
 
 _logger = logging.getLogger("rankguard")
 _json = False
+_this_thread = threading.local()
 
 
 def use_format(log_format: str) -> None:
@@ -47,10 +49,13 @@ def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
         _logger.addHandler(_FALLBACK)
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.WARNING)
-    if _logger.manager.disable >= logging.WARNING:  # Jobs often do this on all ranks but one.
+    _this_thread.has_logged = False
+    getattr(_bound_logger(), level)(event, message=message, **fields)
+    # Jobs often call `logging.disable` on all ranks but one, and another thread may just now have
+    # run `dictConfig`.
+    is_disabled = _logger.disabled or _logger.manager.disable >= logging.WARNING
+    if is_disabled and not _this_thread.has_logged:
         _write(_render(None, level, {"event": event, "message": message, **fields}))
-    else:
-        getattr(_bound_logger(), level)(event, message=message, **fields)
 
 
 @cache
@@ -86,6 +91,7 @@ class _StderrFallback(logging.Handler):
     """Writes to stderr, unless one of the host's handlers is about to."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        _this_thread.has_logged = True
         handlers = _logger.handlers + (logging.root.handlers if _logger.propagate else [])
         if _json or not any(
             getattr(handler, "stream", None) is sys.stderr
