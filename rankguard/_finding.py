@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -91,6 +91,16 @@ class Finding:
             *indented(self.detail, self.remedy),
         ]
         return "\n".join(map(printable, lines))
+
+
+def identity_of(fields: Mapping[str, Any]) -> tuple[object, ...]:
+    """Equal for the repeats of a finding, which are logged once and then counted.
+
+    `fields` are a `Finding`'s, and `ignored`. A drill, a warning, or a repaired or ignored error
+    must not use up the one log line of a real error at the same place.
+    """
+    marks = (bool(fields.get(mark)) for mark in ("injected", "repaired", "ignored"))
+    return *(fields.get(name) for name in ("kind", "severity", "op", "site", "via")), *marks
 
 
 class RankGuardError(RuntimeError):

@@ -91,8 +91,9 @@ def _chaos(value: object) -> str:
     return aliases.get(str(value).strip().lower()) or _choice(value, CHAOS_MODES)
 
 
-def _folder(value: object) -> str:
-    return os.path.abspath(os.path.expanduser(str(value).strip()))
+def _folder(value: object) -> str | None:
+    text = str(value).strip()
+    return None if text.lower() in _FALSE else os.path.abspath(os.path.expanduser(text))
 
 
 class Syntax(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from rankguard._finding import KINDS
+from rankguard._finding import KINDS, identity_of
 from rankguard._reporting import log
 from rankguard._reporting.merge import MergedFinding, merge
 from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
@@ -136,11 +136,8 @@ class _Plugin:
 
 
 def _since(old: ProcessReport, new: ProcessReport) -> ProcessReport:
-    def identity(record: dict[str, Any]) -> tuple[object, ...]:
-        return record["kind"], record["site"], record["severity"], record.get("injected")
-
-    counts = {identity(record): record["count"] for record in old.findings}
-    findings = [{**r, "count": r["count"] - counts.get(identity(r), 0)} for r in new.findings]
+    counts = {identity_of(record): record["count"] for record in old.findings}
+    findings = [{**r, "count": r["count"] - counts.get(identity_of(r), 0)} for r in new.findings]
     counters = new.counters + _negated(old.counters, "verified", "unverified")
     pairings = new.pairings + _negated(old.pairings, "paired", "unpaired")
     fresh = [record for record in findings if record["count"] > 0]

@@ -54,7 +54,8 @@ def test_the_examples_hold(name, tmp_path):
 
 def test_the_sample_report_is_real_output(capsys):
     main(["report", str(ROOT / "tests" / "data" / "report-v1")])
-    assert capsys.readouterr().out in page("reports.md")
+    shown = page("reports.md").split("report tests/data/report-v1\n")[1].split("```")[0]
+    assert capsys.readouterr().out == shown
 
 
 def test_every_reason_setting_and_name_is_documented():

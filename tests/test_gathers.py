@@ -77,7 +77,11 @@ def test_raise_stops_the_caller_and_the_next_call_still_pairs(env):
 
     for rank in run_job(program, 4, fault="large", env=RAISE | env):
         error = pickle.loads(rank.value[0])
-        assert isinstance(error, rankguard.RankGuardError | RuntimeError)
+        assert type(error).__mro__[:3] == (
+            rankguard.RankOrderError,
+            rankguard.RankGuardError,
+            RuntimeError,
+        )
         assert error.finding == rank.findings[0]
         assert str(error) == str(error.finding)
         assert rank.value[1] == list(IN_ORDER)

@@ -127,6 +127,94 @@ def test_damage_is_skipped_and_named(folder, report):
     assert "6 times on ranks 0-1" in text
 
 
+def with_a_long_line(path, own):
+    path.write_text(own)
+    os.truncate(path, 1 << 30)
+
+
+def with_predictions(path, own):
+    with path.open("w") as file:
+        file.write(own)
+        file.writelines(['{"text": "the quick brown fox", "label": 1}\n' * 25_000] * 100)
+
+
+@pytest.mark.parametrize(
+    ("write", "is_appended", "damage"),
+    [
+        (with_a_long_line, False, "is not a rankguard report"),
+        (with_a_long_line, True, "has a line of over 16.0 MiB (6), and was read no further"),
+        (with_predictions, False, "is not a rankguard report"),
+        (with_predictions, True, "has over 10,000 damaged lines, and was read no further"),
+        (lambda path, own: os.mkfifo(path), False, "is not a regular file"),
+        (lambda path, own: path.symlink_to("/dev/zero"), False, "is not a regular file"),
+        (
+            lambda path, own: path.write_text(own + '{"type": "new"}\n' * 300_000),
+            True,
+            "has over 200,000 records from one process, and was read no further",
+        ),
+        (
+            lambda path, own: path.write_text(own.replace('size": 4', 'size": 1000000000')),
+            True,
+            "has 1 damaged line (1)",
+        ),
+    ],
+)
+def test_what_is_past_a_limit_is_skipped_in_little_memory(write, is_appended, damage, folder):
+    path = file_of(folder, 3) if is_appended else folder / "train.jsonl"
+    write(path, path.read_text() if is_appended else "")
+    limited = "bash", "-c", 'ulimit -v 500000; exec "$@"', "-"
+    result = run_command(*limited, *RANKGUARD, "report", folder, "--json")
+    path.unlink()
+    merged = json.loads(result.stdout)
+    assert (result.returncode, merged["damaged"]) == (1, {str(path): damage})
+    assert (merged["verified"], merged["findings"][0]["count"]) == (13, 12)
+
+
+def test_a_pipe_that_is_named_on_purpose_is_read(folder):
+    result = run_command("bash", "-c", 'cat "$0"/* | "$@" report /dev/stdin', folder, *RANKGUARD)
+    assert "12 times on ranks 0-3" in result.stdout
+
+
+@pytest.mark.parametrize("value", ["0", " False", "off"])
+def test_a_report_that_is_switched_off_makes_no_folder(value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_job(misordered_job, env={"RANKGUARD_REPORT": value})[0].stats.verified == 4
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_findings_at_one_line_stay_apart_by_op_library_repair_and_ignore(tmp_path, report):
+    source = """
+        import torch, torch.distributed as dist
+        def listed(mine):
+            dist.all_gather(list(torch.empty(3, len(mine))), mine)
+        def flat(mine):
+            dist.all_gather_into_tensor(torch.empty(3 * len(mine)), mine)
+    """
+    for name in ("ours.py", "theirs.py"):
+        write_program(tmp_path / "site-packages", source, name)
+
+    def program(rank):
+        sys.path.append(str(tmp_path / "site-packages"))
+        import ours
+        import theirs
+
+        calls = theirs.listed, ours.listed, ours.flat, ours.flat
+        for action, call in zip(("repair", "repair", "repair", "log"), calls, strict=True):
+            rankguard.enable(action=action)
+            call(torch.ones(4) * rank)
+
+    env = {"RANKGUARD_REPORT": str(tmp_path), "RANKGUARD_IGNORE": "order_mismatch:theirs.py"}
+    log = run_job(program, 3, fault="miswired", env=env)[0].stderr
+    status, merged = report(tmp_path, "--json")
+    found = [(Path(f["via"]).name, f["op"], f["repaired"], f["count"]) for f in merged["findings"]]
+    assert found == [
+        ("ours.py:3", "all_gather", True, 3),
+        ("ours.py:5", "all_gather_into_tensor", True, 3),
+        ("ours.py:5", "all_gather_into_tensor", False, 3),
+    ]
+    assert (status, len(merged["ignored"]), log.count("rankguard: order_mismatch")) == (1, 1, 3)
+
+
 def test_joined_files_and_other_install_paths_merge_as_before(folder, tmp_path, report):
     before = report(folder, "--json")[1]
     texts = [file_of(folder, rank).read_text() for rank in range(4)]

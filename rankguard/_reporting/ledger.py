@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rankguard import _reasons as reasons
 from rankguard._call import PAIRED_OPS
-from rankguard._finding import Finding
+from rankguard._finding import Finding, identity_of
 
 PERMUTED = "permuted"
 
@@ -89,7 +89,8 @@ class Ledger:
                 tally.skipped[reason] += pending
 
     def add(self, finding: Finding, ignored: bool, serial: int) -> Entry:
-        entry = self.entries.setdefault(_identity(finding), Entry(finding, ignored))
+        identity = identity_of(vars(finding) | {"ignored": ignored})
+        entry = self.entries.setdefault(identity, Entry(finding, ignored))
         entry.count += 1
         if not ignored:
             has_room = len(self._earliest) < _FINDINGS_AT_EACH_END
@@ -102,10 +103,10 @@ class Ledger:
             for index, (serial, finding) in enumerate(list(kept)):
                 if finding is early:
                     kept[index] = serial, full
-        entry = self.entries[_identity(early)]
-        if entry.first is early:
+        firsts = [entry for entry in list(self.entries.values()) if entry.first is early]
+        for entry in firsts:
             entry.first = full
-        return entry.first is full
+        return bool(firsts)
 
     def findings(self) -> list[Finding]:
         kept = sorted([*self._earliest, *self._latest], key=lambda pair: pair[0])
@@ -132,8 +133,3 @@ class Ledger:
 def _totals(tallies: list[Tally]) -> tuple[int, dict[str, int]]:
     counts = [tally.counts() for tally in tallies]
     return sum(done for done, _ in counts), dict(sum((rest for _, rest in counts), Counter[str]()))
-
-
-def _identity(finding: Finding) -> tuple[object, ...]:
-    # A drill or a warning must not use up the one log line that a real error at that site gets.
-    return finding.kind, finding.site, finding.severity, finding.injected

@@ -7,14 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankguard._finding import Finding
+from rankguard._finding import Finding, identity_of
 from rankguard._reporting.post_mortem import find_mismatches
 from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.report_file import FORMAT_VERSION, Record
 
 CLEAN, FOUND, NO_VERDICT = 0, 1, 2
-
-_LARGEST_JOB = 1 << 24  # A damaged world size must not exhaust memory.
 
 
 @dataclass
@@ -116,7 +114,7 @@ class MergedReport:
 
 
 def merge_path(path: str) -> MergedReport:
-    return merge(read_reports(report_paths(path)))
+    return merge(read_reports(report_paths(path), may_be_pipes=not os.path.isdir(path)))
 
 
 def merge(reports: Iterable[ProcessReport]) -> MergedReport:
@@ -153,7 +151,7 @@ def merge(reports: Iterable[ProcessReport]) -> MergedReport:
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
     merged.coverage = sorted(coverage.values(), key=_place_order)
     merged.pairing = sorted(pairing.values(), key=_place_order)
-    missing = (set(range(min(n, _LARGEST_JOB))) - seen for n, seen in ranks_by_world_size.items())
+    missing = (set(range(n)) - seen for n, seen in ranks_by_world_size.items())
     merged.missing_ranks = sorted(set[int]().union(*missing))
     merged.unfinished_ranks = sorted({header["rank"] for header in unfinished})
     return merged
@@ -173,11 +171,10 @@ def _call_of(finding: Record) -> str:
 
 
 def _add_finding(findings: dict[tuple[object, ...], MergedFinding], record: Record) -> None:
-    marks = bool(record.get("injected")), bool(record.get("ignored"))
-    # Nodes may keep the same program in different folders.
-    source = str(record.get("source") or "")
+    # Nodes may keep the same program and libraries in different folders.
+    source, via = str(record.get("source") or ""), record.get("via")
     site = os.path.basename(record["site"]) if source else record["site"]
-    key = record["kind"], site, source, record["severity"], marks
+    key = source, *identity_of(record | {"site": site, "via": via and os.path.basename(via)})
     finding = findings.get(key) or findings.setdefault(key, MergedFinding(record))
     if record["time"] < finding.first["time"]:
         finding.first = record

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import codecs
+import filecmp
+import io
 import json
 import os
+import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rankguard._reporting.report_file import DRAFT_SUFFIX, FORMAT_NAME, FORMAT_VERSION, Record
-from rankguard._text import plural, ranges
+from rankguard._text import byte_size, plural, ranges
 
 _SUFFIX = ".jsonl"
 _NONE = type(None)
+# A folder may also hold the user's datasets, and a damaged file anything at all.
+_LONGEST_LINE = 16 << 20
+_MOST_LINES_BEFORE_A_RECORD, _MOST_DAMAGED_LINES = 100, 10_000
+_MOST_RECORDS = 200_000  # Of one process.
+_LARGEST_JOB = 1 << 20
 # The fields that a reader relies on. Any others are carried along, or ignored.
 _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "header": {
@@ -64,6 +73,7 @@ class ProcessReport:
     counters: list[Record] = field(default_factory=list)
     pairings: list[Record] = field(default_factory=list)
     ended: bool = False
+    records: int = 0
     damage: str | None = None
 
     @property
@@ -94,44 +104,65 @@ def report_paths(path: str) -> Iterator[str]:
         yield from filter(is_new, (os.path.join(folder, name) for name in sorted(names)))
 
 
-def read_reports(paths: Iterable[str]) -> Iterator[ProcessReport]:
-    """A shared folder may have been copied from every node, so a file's copies are skipped."""
-    originals: dict[tuple[str, int], str] = {}
+def read_reports(paths: Iterable[str], may_be_pipes: bool = False) -> Iterator[ProcessReport]:
+    """A shared folder may have been copied from every node, so a file's copies are skipped.
+
+    A pipe is read only if it `may_be_pipes`, since one with no writer would block for good.
+    """
+    namesakes: dict[str, list[str]] = defaultdict(list)
     for path in paths:
         try:
+            if not (may_be_pipes or stat.S_ISREG(os.stat(path).st_mode)):
+                yield ProcessReport(path, damage="is not a regular file")
+                continue
+            earlier = namesakes[os.path.basename(path).partition(_SUFFIX)[0]]
+            if original := next((o for o in earlier if filecmp.cmp(o, path, shallow=False)), None):
+                yield ProcessReport(path, damage=f"is a copy of {original}")
+                continue
             with open(path, "rb") as file:
-                data = file.read()
+                is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "replace")
+                for report in _parse(path, text):
+                    if report.is_ours and path not in earlier[-1:]:
+                        earlier.append(path)
+                    yield report
         except OSError as error:
             yield ProcessReport(path, damage=f"cannot be read ({error.strerror})")
-            continue
-        name = os.path.basename(path).partition(_SUFFIX)[0]
-        original = originals.setdefault((name, hash(data)), path)
-        if original == path:
-            yield from _parse(path, data)
-        else:
-            yield ProcessReport(path, damage=f"is a copy of {original}")
 
 
-def _parse(path: str, data: bytes) -> list[ProcessReport]:
-    """One report, unless several were joined with `cat`."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    reports = [first := ProcessReport(path)]
-    lines = enumerate(data.splitlines(), 1)
-    bad = [number for number, line in lines if line.strip() and not _take(reports, line)]
+def _parse(path: str, text: io.TextIOBase) -> Iterator[ProcessReport]:
+    """One report, unless several were joined with `cat`. The last says what the file lacks."""
+    reports, bad, lines, limit = [first := ProcessReport(path)], [], 0, None
+    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), 1):
+        lines += not line.isspace()
+        if len(line) > _LONGEST_LINE:
+            limit = f"has a line of over {byte_size(_LONGEST_LINE)} ({number})"
+        elif not (line.isspace() or _take(reports, line)):
+            bad.append(number)
+        if len(bad) > _MOST_DAMAGED_LINES:
+            limit = f"has over {_MOST_DAMAGED_LINES:,} damaged lines"
+        if reports[-1].records > _MOST_RECORDS:
+            limit = f"has over {_MOST_RECORDS:,} records from one process"
+        if limit or (lines >= _MOST_LINES_BEFORE_A_RECORD and not first.is_ours):
+            break
+        if len(reports) > 1:
+            yield reports.pop(0)
+    last = reports[-1]
     if not first.is_ours:
-        first.damage = "is not a rankguard report" if data.strip() else "is empty"
+        last.damage = "is not a rankguard report" if lines else "is empty"
+    elif limit:
+        last.damage = f"{limit}, and was read no further"
     elif bad:
-        first.damage = f"has {plural(len(bad), 'damaged line')} ({ranges(bad[:20])})"
+        last.damage = f"has {plural(len(bad), 'damaged line')} ({ranges(bad[:20])})"
     elif first.header is None:
-        first.damage = "has no header"
-    return reports
+        last.damage = "has no header"
+    yield from reports
 
 
-def _take(reports: list[ProcessReport], line: bytes) -> bool:
+def _take(reports: list[ProcessReport], line: str) -> bool:
     report = reports[-1]
     try:
-        record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
+        record = json.loads(line.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return False
     kind = record.get("type") if isinstance(record, dict) else None
@@ -145,11 +176,14 @@ def _take(reports: list[ProcessReport], line: bytes) -> bool:
                 f"{report.path} has format version {record.get('version')!r}, and this rankguard"
                 f" reads version {FORMAT_VERSION}: upgrade rankguard to read it"
             )
+    report.records += 1
     if kind not in _FIELDS:
         return True  # A later release may add kinds of record.
     if not all(isinstance(record.get(name), types) for name, types in _FIELDS[kind].items()):
         return False
     if kind == "header":
+        if record["world_size"] > _LARGEST_JOB:
+            return False
         if report.is_ours:
             reports.append(ProcessReport(report.path))
         reports[-1].header = record
