@@ -34,6 +34,7 @@ def findings_by_case(cases, size=2, env=(), run=run_job, **options):
             dist.barrier()
             rankguard.flush()
             found[name] = rankguard.findings()[before:]
+            dist.barrier()  # No rank disables its guard while a peer still waits for it.
         return found
 
     ranks = run(program, size, env=DEEP | dict(env), **options)

@@ -282,7 +282,7 @@ def test_an_item_that_never_comes_is_waited_for_once_and_lengths_are_still_compa
         forks = []
         os.register_at_fork(before=lambda: forks.append(None))
         for _ in range(3):
-            shard(Items(lambda index: time.sleep(1000), COUNT + rank))
+            shard(Items(lambda index: sum(range(10**15)), COUNT + rank))
         dist.barrier()
         return len(forks)
 

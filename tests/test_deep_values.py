@@ -23,6 +23,7 @@ from tests.jobs import (
     run_job,
 )
 from tests.test_on_stand_in import on_nccl
+from tests.versions import GLOO_HAS_ALL_OPS
 
 SIZE = 3
 
@@ -267,7 +268,9 @@ def a_group_of_one(rank):
 
 @pytest.mark.parametrize("env", PATHS)
 def test_each_sum_of_a_sum_is_found(env):
-    cases = in_place if env else in_place | copied
+    cases = dict(in_place if env else in_place | copied)
+    if not GLOO_HAS_ALL_OPS:
+        cases.pop("then_a_reduce_scatter_of_its_chunks", None)
     assert_each_finds("reduced_twice", findings_by_case(cases, SIZE, env | RAISE))
 
 
@@ -337,7 +340,8 @@ def with_equal_strides(rank):
 def unusual_values(rank):
     dist.broadcast(torch.tensor([float("nan"), -0.0]) * (rank + 1), 1)
     dist.broadcast(torch.tensor([rank == 1, False]), 1)
-    dist.broadcast(torch.complex(noise(rank), noise(9)), 0)
+    if GLOO_HAS_ALL_OPS:
+        dist.broadcast(torch.complex(noise(rank), noise(9)), 0)
     dist.broadcast(torch.empty(0), 0)
     dist.broadcast_object_list([{"rank": rank}], 2)
 

@@ -13,6 +13,7 @@ from rankguard._cli import main
 from rankguard._finding import KINDS
 from tests import routes
 from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
+from tests.versions import REDUCE_OP_IS_VISIBLE
 
 
 def page(name):
@@ -35,6 +36,8 @@ def run_examples(text, folder, env=None):
 def test_each_kind_has_an_example_that_causes_it(kind, tmp_path):
     section = page("findings.md").split(f"\n## {kind}\n")[1].split("\n## ")[0]
     assert "**Fix:**" in section
+    if "ReduceOp.MAX" in section and not REDUCE_OP_IS_VISIBLE:
+        pytest.skip("this torch does not show the reduce op")
     env = DEEP if section.lstrip().startswith("Warning, in [deep mode]") else None
     assert set(run_examples(section, tmp_path, env)[0].kinds) == {kind}
 

@@ -8,7 +8,9 @@ import torch
 
 from tests.gpu.runner import CHECKS
 from tests.jobs import ROOT, needs_fsdp, run_command, write_program
+from tests.versions import GLOO_HAS_ALL_OPS
 
+needs_all_ops = pytest.mark.skipif(not GLOO_HAS_ALL_OPS, reason="the stand-in needs gloo's ops")
 rehearsal = pytest.mark.usefixtures("compiled_stand_in")
 
 
@@ -56,6 +58,7 @@ def test_every_check_and_benchmark_runs_in_a_rehearsal():
 
 
 @rehearsal
+@needs_all_ops
 def test_where_two_ranks_cannot_share_a_gpu_it_falls_back_and_says_which_ran():
     names = "every_op", "misorder", "completion", "no_host_sync", "capture", "ddp", "doctor"
     result = gpu_script("--rehearse", *names, REHEARSAL_REFUSES_TWO_RANKS="1")
@@ -67,6 +70,7 @@ def test_where_two_ranks_cannot_share_a_gpu_it_falls_back_and_says_which_ran():
 
 
 @rehearsal
+@needs_all_ops
 def test_it_starts_fresh_processes_as_a_gpu_needs_and_goes_on_past_a_failure():
     env = {"REHEARSAL_START_METHOD": "spawn", "RANKGUARD_OPS": "scatter"}
     result = gpu_script("--rehearse", "batching", "mixed_devices", **env)

@@ -16,6 +16,12 @@ import rankguard
 from rankguard._audit import budget
 from rankguard._audit.thread import Audit
 from tests.jobs import ACCELERATOR_PATH, RAISE, run_job
+from tests.versions import STORE_HAS_QUEUES
+
+pytestmark = pytest.mark.skipif(
+    not STORE_HAS_QUEUES,
+    reason="these restart the guard hundreds of times, which takes minutes here",
+)
 
 PACKAGE = os.path.dirname(rankguard.__file__)
 # Torch calls these. They only call on, inside a `try`, so their own lines cannot have a bug.

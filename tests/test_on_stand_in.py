@@ -28,7 +28,7 @@ from tests.jobs import (
 )
 from tests.routes import empty_flat, empty_slots, payload, senders
 from tests.test_hangs import EXIT, QUICK, STALL, forever, kinds_in, one, reporting
-from tests.versions import NCCL_SYNC_CALLS_HAVE_NO_WORK
+from tests.versions import GLOO_HAS_ALL_OPS, NCCL_SYNC_CALLS_HAVE_NO_WORK
 from tests.workloads import WORKLOADS
 
 pytestmark = pytest.mark.usefixtures("compiled_stand_in")
@@ -113,7 +113,7 @@ def test_training_keeps_its_bits_with_backward_on_a_device_thread(name):
         stand_in.run_backward_on_a_device_thread()
         return WORKLOADS[name](rank)
 
-    if name not in WORKLOADS:
+    if name not in WORKLOADS or (name == "contrastive_loss" and not GLOO_HAS_ALL_OPS):
         pytest.skip("this torch runs it on GPUs only")
     guarded, plain = on_nccl(program), on_nccl(program, unguarded=(0, 1))
     assert [rank.value for rank in guarded] == [rank.value for rank in plain]
@@ -275,7 +275,7 @@ def test_a_functional_call_that_is_never_waited_for_does_not_keep_later_outputs(
             if route == "method":
                 world._allgather_base(output, payload(rank))
             else:  # As C++ does, which then waits unseen.
-                torch.ops.c10d._allgather_base_(output, payload(rank), world.boxed())
+                torch.ops.c10d._allgather_base_(output, payload(rank), world.boxed(), True, -1)
             stand_in.synchronise()
             storages.append(StorageWeakRef(output.untyped_storage()))
         del output

@@ -33,7 +33,7 @@ from tests.jobs import (
     run_job,
 )
 from tests.routes import payload
-from tests.versions import REDUCE_OP_IS_VISIBLE
+from tests.versions import PIPELINES_RUN_ON_GLOO, REDUCE_OP_IS_VISIBLE
 
 MAX, SUM = dist.ReduceOp.MAX, dist.ReduceOp.SUM
 
@@ -412,7 +412,12 @@ def pipeline(rank):
         zero_with_join,
         pytest.param(fsdp1, marks=needs_fsdp),
         pytest.param(hybrid_fsdp2, marks=needs_fsdp),
-        pipeline,
+        pytest.param(
+            pipeline,
+            marks=pytest.mark.skipif(
+                not PIPELINES_RUN_ON_GLOO, reason="this torch hangs by itself"
+            ),
+        ),
     ],
 )
 @pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])

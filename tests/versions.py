@@ -10,6 +10,7 @@ FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 GLOO_HAS_ALL_OPS = torch.__version__ >= "2.8"
 GLOO_CAN_BE_LAZY = "lazy_init" in dist.ProcessGroupGloo.create_device.__doc__
 NCCL_SYNC_CALLS_HAVE_NO_WORK = torch.__version__ >= "2.8"
+PIPELINES_RUN_ON_GLOO = torch.__version__ >= "2.8"
 REDUCE_OP_IS_VISIBLE = torch.__version__ >= "2.8"
 STORE_HAS_QUEUES = hasattr(dist.Store, "queue_pop")
 STORE_TAKES_A_SOCKET = torch.__version__ >= "2.8"

@@ -58,7 +58,8 @@ def _in_order(rows: Sequence[Tensor], messages: Sequence[Tensor], ranks: Sequenc
     present, counts = indices[order].unique_consecutive(return_counts=True)
     if len(present) != total:
         raise ValueError(f"{_OP}: {_missing(present, total)}")
-    return torch.cat(list(filled))[order[counts.cumsum(0) - counts].to(filled[0].device)]
+    firsts = order[counts.cumsum(0) - counts]
+    return torch.cat(list(filled)).index_select(0, firsts.to(filled[0].device))
 
 
 def _problem(rows: Tensor, message: Tensor, total: int, like: Tensor) -> str | None:
