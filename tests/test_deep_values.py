@@ -23,7 +23,7 @@ from tests.jobs import (
     run_job,
 )
 from tests.test_on_stand_in import on_nccl
-from tests.versions import GLOO_HAS_ALL_OPS
+from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
 SIZE = 3
 
@@ -271,6 +271,8 @@ def test_each_sum_of_a_sum_is_found(env):
     cases = dict(in_place if env else in_place | copied)
     if not GLOO_HAS_ALL_OPS:
         cases.pop("then_a_reduce_scatter_of_its_chunks", None)
+    if not REDUCE_OP_IS_VISIBLE:
+        cases = {name: case for name, case in cases.items() if "functional" not in name}
     assert_each_finds("reduced_twice", findings_by_case(cases, SIZE, env | RAISE))
 
 
