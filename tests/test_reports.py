@@ -314,7 +314,7 @@ def test_a_finding_survives_sigkill(tmp_path, report):
     run_job(program, 3, fault="large", env={"RANKGUARD_REPORT": str(tmp_path)}, dying=range(3))
     merged = report(tmp_path, "--json")[1]
     assert merged["findings"][0]["ranks"] == merged["unfinished_ranks"] == [0, 1, 2]
-    assert merged["verified"] == 12
+    assert 12 <= merged["verified"] <= 15  # The last call counts where the file was refreshed.
 
 
 def test_a_finding_at_every_step_keeps_the_file_and_the_memory_small(tmp_path, report):

@@ -12,7 +12,7 @@ from rankguard._deep.evidence import LATER
 from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._finding import Problem
-from rankguard._intercept.sites import is_called_from
+from rankguard._intercept.backward import is_in_custom_forward
 from rankguard._intercept.tensors import version_of
 from rankguard._journal.record import Reading, peek
 from rankguard._overlap import share_memory
@@ -37,7 +37,7 @@ def check_writes(watched: Watched) -> Check:
     sent = [t.detach() for t in watched.inputs if _stays_the_same(t, watched)]
     before = list(map(watched.digest, sent))
     counted = [t for t in watched.inputs if _counts_only_the_programs_writes(t, watched)]
-    if counted and is_called_from("torch.autograd.function"):  # `mark_dirty` counts as a write.
+    if counted and is_in_custom_forward():  # `mark_dirty` counts as a write.
         counted = []
     if not (sent or counted):
         return

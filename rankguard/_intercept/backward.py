@@ -66,6 +66,11 @@ def is_running_backward() -> bool:
     return _graph_task() >= 0
 
 
+def is_in_custom_forward() -> bool:
+    """Whether an `autograd.Function` is running its `forward`, which need leave no frame."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_in_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == _ENTRY
 

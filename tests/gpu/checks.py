@@ -95,7 +95,7 @@ def call_every_op(setup):
     dist.reduce_scatter_tensor(torch.empty_like(rows[0]), rows.flatten())
     dist.all_reduce(rows)
     dist.broadcast(rows, 0)
-    dist.reduce(rows, 0)
+    dist.reduce(rows + 1, 0)
     dist.barrier()
     if setup.backend == "gloo":
         return len(names) + 4 + (dist.get_rank() == 0)
