@@ -1,5 +1,6 @@
 """Backends other than gloo and NCCL: all are paired, and some have their slots checked."""
 
+import contextlib
 import time
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from tests import faults, routes, stand_in
 from tests.jobs import (
     assert_clean,
     assert_row,
+    await_condition,
     line_of,
     log_of,
     report_on,
@@ -103,6 +105,8 @@ def test_a_backend_that_is_only_paired_is_not_asked_about_a_work_and_none_is_kep
         dist.barrier()
         storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (total, output)]
         del total, output
+        with contextlib.suppress(AssertionError):  # The stand-in's thread lets go a moment later.
+            await_condition(lambda: all(storage.expired() for storage in storages), 0.5)
         return [storage.expired() for storage in storages]
 
     assert run_on("nccl4py in Python", program)[0].value == [True, True]

@@ -45,6 +45,7 @@ def test_an_unknown_check_is_refused_with_the_choices():
 
 @rehearsal
 @needs_fsdp
+@needs_all_ops
 def test_every_check_and_benchmark_runs_in_a_rehearsal():
     result = gpu_script("--rehearse")
     assert result.returncode == 0, result.stdout

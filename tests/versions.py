@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 CAN_KEEP_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
-GLOO_HAS_ALL_OPS = torch.__version__ >= "2.8"
+GLOO_HAS_ALL_OPS = torch.__version__ >= "2.12"
 GLOO_CAN_BE_LAZY = "lazy_init" in dist.ProcessGroupGloo.create_device.__doc__
 NCCL_SYNC_CALLS_HAVE_NO_WORK = torch.__version__ >= "2.8"
 PIPELINES_RUN_ON_GLOO = torch.__version__ >= "2.8"
