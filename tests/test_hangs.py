@@ -267,6 +267,22 @@ def test_a_cycle_that_a_timeout_breaks_does_not_end_the_job():
     assert_clean(run_job(program, env=EXIT))
 
 
+def test_a_call_that_completes_just_after_its_wait_has_timed_out_has_not_failed():
+    def program(rank):
+        rankguard.disable()
+        is_completed = dist.Work.is_completed
+        dist.Work.is_completed = lambda work: time.sleep(1) or is_completed(work)
+        rankguard.enable()
+        dist.barrier()
+        time.sleep(3.3 * rank)
+        work = dist.all_reduce(one(), async_op=True)
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=3))
+        work.wait()
+
+    assert_clean(run_job(program, env=QUICK))
+
+
 def test_a_chain_is_followed_to_the_rank_that_holds_up_the_rest():
     def program(rank):
         pair = dist.new_group([2, 3])

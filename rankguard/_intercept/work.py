@@ -23,6 +23,9 @@ raw_wait: Any = Work.wait
 raw_is_completed: Any = Work.is_completed
 raw_get_future: Any = Work.get_future
 
+# What `Work.wait(timeout)` itself says. A backend that gives a call up has other words.
+_WAIT_TIMED_OUT = "Operation timed out!"
+
 # After one of these the program can learn of completion without our seeing it.
 _SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "block_current_stream")
 
@@ -70,7 +73,8 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
                 cut_short(self, error)
             else:
                 with log_internal_errors:
-                    if inner_is_completed(self):  # Otherwise only this wait timed out.
+                    # Otherwise only this wait timed out, though the call may have ended since.
+                    if _WAIT_TIMED_OUT not in str(error) and inner_is_completed(self):
                         listener.lost(self, reasons.FAILED)
                         if means_lost_contact(error):
                             listener.lost_contact()
