@@ -255,8 +255,15 @@ def test_a_cycle_that_another_thread_breaks_does_not_end_the_job(kind):
     assert "may yet break it" in log_of(ranks)
 
 
-def test_a_cycle_that_a_timeout_breaks_does_not_end_the_job():
-    def program(rank):
+@pytest.mark.parametrize("completes_as_it_times_out", [False, True])
+def test_a_cycle_that_a_timeout_breaks_does_not_end_the_job(completes_as_it_times_out):
+    def program(rank, start):
+        if completes_as_it_times_out and rank == 0:
+            rankguard.disable()
+            is_done = dist.Work.is_completed
+            dist.Work.is_completed = lambda work: await_condition(lambda: is_done(work)) or True
+            rankguard.enable()
+        start()
         groups = dist.new_group(), dist.new_group()
         work = dist.barrier(groups[rank], async_op=True)
         with contextlib.suppress(RuntimeError):
@@ -264,23 +271,7 @@ def test_a_cycle_that_a_timeout_breaks_does_not_end_the_job():
         dist.barrier(groups[1 - rank])
         work.wait()
 
-    assert_clean(run_job(program, env=EXIT))
-
-
-def test_a_call_that_completes_just_after_its_wait_has_timed_out_has_not_failed():
-    def program(rank):
-        rankguard.disable()
-        is_completed = dist.Work.is_completed
-        dist.Work.is_completed = lambda work: time.sleep(1) or is_completed(work)
-        rankguard.enable()
-        dist.barrier()
-        time.sleep(3.3 * rank)
-        work = dist.all_reduce(one(), async_op=True)
-        with contextlib.suppress(RuntimeError):
-            work.wait(timedelta(seconds=3))
-        work.wait()
-
-    assert_clean(run_job(program, env=QUICK))
+    assert_clean(run_job(program, env=EXIT, init=False))
 
 
 def test_a_chain_is_followed_to_the_rank_that_holds_up_the_rest():
