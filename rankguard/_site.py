@@ -6,6 +6,7 @@ import glob
 import os
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from types import FrameType
 
 SIGNATURE_LEVELS = 6
 LEVEL_BYTES = 4
@@ -53,6 +54,11 @@ class Site:
 
 
 UNKNOWN_SITE = Site("<unknown>")
+
+
+def line_of(frame: FrameType) -> str:
+    path = frame.f_code.co_filename
+    return f"{path if path.startswith('<') else os.path.abspath(path)}:{frame.f_lineno}"
 
 
 def is_installed(path: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import sys
@@ -17,6 +16,7 @@ from rankguard._cli.common import (
     add_command_argument,
     add_tolerance_option,
     command_of,
+    open_if_named,
     positive_number,
     show_failure,
     show_progress,
@@ -83,8 +83,7 @@ def handle(arguments: argparse.Namespace) -> int:
     )
     unwind_on_signals()
 
-    # Opened first, so that a bad path does not cost a whole search.
-    with open(arguments.json, "w") if arguments.json else contextlib.nullcontext() as file:
+    with open_if_named(arguments.json) as file:
         verdicts, problem = _search(search)
         if file:
             sites = list(map(dataclasses.asdict, verdicts))

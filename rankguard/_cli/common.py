@@ -6,7 +6,8 @@ import argparse
 import math
 import signal
 import sys
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn, TextIO
 
 from rankguard._reporting.render import write_lines
 
@@ -40,6 +41,11 @@ def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="the relative difference that floats may have (default: by dtype)",
     )
+
+
+def open_if_named(path: str | None) -> AbstractContextManager[TextIO | None]:
+    """For a command's JSON. Open it before any run, so that a bad path costs none."""
+    return open(path, "w") if path else nullcontext()
 
 
 def show_progress(text: str) -> None:

@@ -41,7 +41,7 @@ def find_candidates(many: Facts, one: Facts, chosen: float | None) -> list[Candi
         for redeal in redeals:
             if _changes(gather, redeal) and not gather.declared:
                 by_redeal[redeal][key] = gather
-    together = sorted(by_redeal.items(), key=lambda item: item[0].split == BLOCKS)
+    together = by_redeal.items()
     singly = [(r, {key: g[key]}) for r, g in together if len(g) > 1 for key in g]
     ordered = sorted([*together, *singly], key=lambda item: item[0].split == BLOCKS)
     return [Candidate(redeal, gathers, is_proved) for redeal, gathers in ordered]

@@ -13,7 +13,7 @@ from rankguard._compare.keys import reason_order_is_free
 from rankguard._compare.layouts import UNNAMED
 from rankguard._compare.matching import find_match
 from rankguard._compare.pairs import Pair
-from rankguard._compare.results import Result, ResultId, name_of, pair_up
+from rankguard._compare.results import Result, ResultId, name_of, pair_up, shared_pairs
 from rankguard._compare.series import series_of
 from rankguard._compare.trial import Trial
 from rankguard._compare.verdicts import Verdict
@@ -87,18 +87,14 @@ class Comparison:
         """A shuffle or a set's order also gives the same rows, but in another order each time."""
         if ids:
             again = self._run_for_outputs("again", Trial(), ranks=1)
-            first, second = (dict(self._pairs(one, self._many)) for one in (self._one, again))
+            first, second = (shared_pairs(one, self._many) for one in (self._one, again))
             ids = [
                 i for i in ids if i in second and self._is_same(Pair(first[i].old, second[i].old))
             ]
         if ids:
-            pairs = dict(self._pairs(self._many, self._run_for_outputs("again", Trial())))
+            pairs = shared_pairs(self._many, self._run_for_outputs("again", Trial()))
             ids = [id for id in ids if id in pairs and self._is_same(pairs[id])]
         return ids
-
-    @staticmethod
-    def _pairs(old: Outputs, new: Outputs) -> Iterator[tuple[ResultId, Pair]]:
-        return ((id, pair) for id, _, pair in pair_up(old, new) if isinstance(pair, Pair))
 
     def _judge_numbers(self, results: Sequence[Result]) -> dict[ResultId, Verdict]:
         search = Interventions(

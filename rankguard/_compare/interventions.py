@@ -16,7 +16,7 @@ from rankguard._compare.layouts import Layout, layout_of
 from rankguard._compare.numbers import could_be_share_of, follows_from_ranks, significant_digits
 from rankguard._compare.orders import SHUFFLED
 from rankguard._compare.pairs import Pair, as_array
-from rankguard._compare.results import Result, ResultId, pair_up
+from rankguard._compare.results import Result, ResultId, shared_pairs
 from rankguard._compare.series import Key, Series
 from rankguard._compare.trial import Trial
 from rankguard._runs.tolerances import PYTHON_FLOAT, tolerance_for
@@ -192,10 +192,8 @@ class Interventions:
         """The suspects that have their shape in both."""
         return {
             id: pair
-            for id, _, pair in pair_up(old, new)
-            if id in self._suspects
-            and isinstance(pair, Pair)
-            and pair.old.shape == pair.new.shape == self._suspects[id].shape
+            for id, pair in shared_pairs(old, new).items()
+            if id in self._suspects and pair.old.shape == pair.new.shape == self._suspects[id].shape
         }
 
 

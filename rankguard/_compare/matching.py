@@ -46,7 +46,9 @@ class Match:
 
 def find_match(pair: Pair, facts: Facts, chosen: float | None) -> Match | None:
     """Named layouts go first, because they can be told although many rows are equal."""
-    views = [view for view in (pair, pair.joined) if view and min(map(len, _values(view))) > 1]
+    views = [
+        view for view in (pair, pair.joined) if view and min(t.numel() for t in view.tensors) > 1
+    ]
     for view in views:
         for tolerance in tolerances_to_try(view, chosen):
             fits = _named(view, facts, tolerance)
@@ -58,10 +60,6 @@ def find_match(pair: Pair, facts: Facts, chosen: float | None) -> Match | None:
                 rows, is_in_order = found
                 return Match(view, IN_ORDER if is_in_order else UNNAMED, axis, rows)
     return None
-
-
-def _values(pair: Pair) -> tuple[Tensor, ...]:
-    return tuple(tensor.flatten() for tensor in pair.tensors)
 
 
 def _axes(pair: Pair) -> list[int]:

@@ -59,3 +59,8 @@ def pair_up(
                 yield ResultId(key, number, path), series, pair
     taken = set(likes.values())
     yield from ((ResultId(key, None, ()), old[key], ALONE) for key in old if key not in taken)
+
+
+def shared_pairs(old: Mapping[Key, Series], new: Mapping[Key, Series]) -> dict[ResultId, Pair]:
+    """Only the results that can be compared."""
+    return {id: pair for id, _, pair in pair_up(old, new) if isinstance(pair, Pair)}

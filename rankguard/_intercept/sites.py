@@ -12,7 +12,14 @@ from typing import Any
 import xxhash
 
 from rankguard._intercept.backward import backward_caller
-from rankguard._site import SIGNATURE_LEVELS, STANDARD_LIBRARY, UNKNOWN_SITE, Site, is_installed
+from rankguard._site import (
+    SIGNATURE_LEVELS,
+    STANDARD_LIBRARY,
+    UNKNOWN_SITE,
+    Site,
+    is_installed,
+    line_of,
+)
 
 _C10D = "torch.distributed.distributed_c10d"
 _DISPATCH = ("rankguard", "torch._ops", "torch._library")
@@ -135,9 +142,9 @@ def read_site(frames: list[FrameType]) -> Site:
     )
     caller = next(entries, ("", ""))
     return Site(
-        where=_line(site) if site else UNKNOWN_SITE.where,
-        via=_line(maker) if maker and maker is not site else None,
-        stack=tuple(map(_line, outside_torch)),
+        where=line_of(site) if site else UNKNOWN_SITE.where,
+        via=line_of(maker) if maker and maker is not site else None,
+        stack=tuple(map(line_of, outside_torch)),
         signature=_signature(outside_torch, own or outside_torch),
         owner=_owner(maker) if maker else None,
         in_checkpoint=any(is_within(module_of(frame), _CHECKPOINTING) for frame in frames),
@@ -191,8 +198,3 @@ def _is_plumbing(frame: FrameType) -> bool:
         return True
     launcher = path.startswith(_LAUNCHERS) and not path.endswith(".py")
     return not is_installed(path) and (launcher or path.startswith((STANDARD_LIBRARY, "<frozen")))
-
-
-def _line(frame: FrameType) -> str:
-    path = frame.f_code.co_filename
-    return f"{path if path.startswith('<') else os.path.abspath(path)}:{frame.f_lineno}"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import FrameType
 
-from rankguard._site import STANDARD_LIBRARY, Site, is_installed
+from rankguard._site import STANDARD_LIBRARY, Site, is_installed, line_of
 
 _RECORDING = ("rankguard._runs.", "rankguard._compare.")
 _PASSING_ON = ("structlog", "wrapt")
@@ -29,14 +28,9 @@ def find_caller() -> Site | None:
     if not frames:
         return None
     own = [frame for frame in frames if not is_installed(frame.f_code.co_filename)] or frames
-    via = None if own[0] is frames[0] else _line(frames[0])
-    return Site(_line(own[0]), via, tuple(map(_line, frames)))
+    via = None if own[0] is frames[0] else line_of(frames[0])
+    return Site(line_of(own[0]), via, tuple(map(line_of, frames)))
 
 
 def _is_standard(path: str) -> bool:
     return path.startswith((STANDARD_LIBRARY, "<frozen")) and not is_installed(path)
-
-
-def _line(frame: FrameType) -> str:
-    path = frame.f_code.co_filename
-    return f"{path if path.startswith('<') else os.path.abspath(path)}:{frame.f_lineno}"
