@@ -1,4 +1,4 @@
-"""Checks that slot i of a `torch.distributed` collective holds rank i's data.
+"""Tells whether the ranks of a `torch.distributed` job agree, and where they parted.
 
 Importing this package switches the guard on. It never imports torch itself.
 """
@@ -9,7 +9,7 @@ from rankguard._doctor.results import DoctorReport
 from rankguard._finding import Finding, RankGuardError, RankOrderError
 from rankguard._reporting.ledger import Stats
 from rankguard._runs.observations import observe
-from rankguard._switch import disable, enable, findings, flush, is_enabled, stats
+from rankguard._switch import disable, enable, findings, flush, is_enabled, on_finding, stats
 from rankguard._switch import start_on_import as _start_on_import
 from rankguard._version import VERSION as __version__
 from rankguard._with_rank import (
@@ -38,6 +38,7 @@ __all__ = [
     "is_enabled",
     "label",
     "observe",
+    "on_finding",
     "order_matters",
     "stats",
 ]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankguard._text import indented, printable, short_site
+from rankguard._text import context_text, indented, printable, short_frame, short_site
 
 Severity = Literal["error", "warning"]
 
@@ -42,6 +42,7 @@ class Problem:
     remedy: str
     recovered_ranks: tuple[int | None, ...] | None = None
     repairable: bool = False
+    last_calls: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ class Finding:
     recovered_global_ranks: tuple[int | None, ...] | None = None
     injected: bool = False
     repaired: bool = False
+    context: dict[str, Any] = field(default_factory=dict, hash=False)
+    stack: tuple[str, ...] = ()
+    last_calls: tuple[dict[str, Any], ...] = field(default=(), hash=False, repr=False)
 
     def __str__(self) -> str:
         place = [] if self.group is None else [f"group {self.group}"]
@@ -89,8 +93,17 @@ class Finding:
             f" ({', '.join(place)})",
             *([f"  via {short_site(self.via)}"] if self.via else []),
             *indented(self.detail, self.remedy),
+            *origin_lines(self.context, self.stack),
         ]
         return "\n".join(map(printable, lines))
+
+
+def origin_lines(context: Mapping[str, Any], stack: Sequence[str]) -> list[str]:
+    """When and how a call came about, for the end of a message. A stack of one is the site."""
+    lines = [f"  context: {context_text(context)}"] if context else []
+    if len(stack) > 1:
+        lines += ["  stack, innermost first:", *(f"    {short_frame(frame)}" for frame in stack)]
+    return lines
 
 
 def identity_of(fields: Mapping[str, Any]) -> tuple[object, ...]:

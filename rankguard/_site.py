@@ -23,6 +23,7 @@ class Site:
     where: str
     via: str | None = None
     stack: tuple[str, ...] = ()  # Innermost first, without torch's frames.
+    short_stack: tuple[str, ...] = ()  # For a finding.
     # Hashes of the outermost function's name, and then of ever more of the stack, from the inside.
     # They do not depend on install paths.
     signature: bytes = bytes(SIGNATURE_BYTES)

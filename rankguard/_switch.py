@@ -10,11 +10,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from inspect import Parameter, Signature
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankguard._exit import after_other_threads, exit_with_failure
 from rankguard._finding import Finding
 from rankguard._reporting import log
+from rankguard._reporting.callbacks import AT_EXIT, Callback
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
@@ -32,6 +33,8 @@ from rankguard._startup import when_imported
 if TYPE_CHECKING:
     from rankguard._intercept.patches import Patches
     from rankguard._journal.lifecycle import Lifecycle
+
+C = TypeVar("C", bound=Callback)
 
 _KEYWORDS = Signature([Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in SYNTAX])
 
@@ -85,7 +88,7 @@ enable.__signature__ = _KEYWORDS  # type: ignore[attr-defined]
 
 
 def disable() -> None:
-    """Restore torch as it was. Once groups exist, all ranks call it together."""
+    """Stop guarding, and take out our hooks. Once groups exist, all ranks call it together."""
     global _wanted, _lifecycle, _patches
     with _lock:
         _wanted = False
@@ -120,6 +123,16 @@ def stats() -> Stats:
     if _lifecycle is not None:
         _lifecycle.settle()
     return reporter.ledger.stats()
+
+
+def on_finding(callback: C) -> C:
+    """Have `callback(finding)` called for each new finding of this process, but not its repeats.
+
+    It runs on a thread of its own, so it must make no collective. If it raises, that is logged
+    once. Returns `callback`, so that this can be a decorator.
+    """
+    reporter.add_callback(callback)
+    return callback
 
 
 def start_on_import() -> None:
@@ -217,6 +230,7 @@ def _at_exit() -> None:
         if _lifecycle is not None:
             _lifecycle.process_exiting()
         reporter.summarise()
+        reporter.callbacks.wait(AT_EXIT)
     if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")
         exit_with_failure()

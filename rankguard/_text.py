@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -26,6 +28,16 @@ def short_site(site: str) -> str:
     with contextlib.suppress(OSError):  # The working directory may be gone.
         return site.removeprefix(os.getcwd() + os.sep)
     return site
+
+
+def short_frame(frame: str) -> str:
+    """A library's frame starts with its package."""
+    return re.split(r"/(?:site|dist)-packages/", short_site(frame))[-1]
+
+
+def context_text(context: Mapping[str, object]) -> str:
+    pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in context.items())
+    return " ".join(pairs)
 
 
 def byte_size(count: int) -> str:

@@ -10,7 +10,6 @@ from rankguard._audit.messages import Row
 from rankguard._audit.outcomes import Outcomes
 from rankguard._audit.peers import Peers
 from rankguard._deep.evidence import LATER, Evidence
-from rankguard._description import Description
 from rankguard._journal.group import GroupState
 
 _MOST_UNREAD, _MOST_POSTED = 1 << 12, 1 << 14
@@ -91,6 +90,4 @@ class EvidenceMember:
 
     def _report(self, evidence: Evidence, result: object, logs: bool) -> None:
         if (problem := evidence.explain(result)) is not None:
-            state, site = self._state, evidence.site
-            call = Description("", state.group.name, evidence.op, lines=site.lines, via=site.via)
-            self._outcomes.report(problem, call, state, evidence.number, logs)
+            self._outcomes.report_evidence(problem, evidence, self._state, logs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from rankguard._deep.evidence import Evidence
 from rankguard._description import Description, Launched, Position, Threads
 from rankguard._finding import Problem
 from rankguard._journal.group import GroupState
@@ -30,6 +31,11 @@ class Outcomes(Protocol):
         self, problem: Problem, call: Description, state: GroupState, number: int, logs: bool
     ) -> bool:
         """Make a finding. Returns whether it stands, and is not one that the user ignores."""
+
+    def report_evidence(
+        self, problem: Problem, evidence: Evidence, state: GroupState, logs: bool
+    ) -> None:
+        """Make a finding of a deep check."""
 
     def open_stall(
         self,

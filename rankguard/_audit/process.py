@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from rankguard._audit.respond import conclude
+from rankguard._deep.evidence import Evidence
 from rankguard._description import Description, Launched, Position, Threads
 from rankguard._finding import Finding, Problem, error_for
 from rankguard._intercept.threads import read_threads, waits
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 from rankguard._reporting import log
+from rankguard._reporting.callbacks import AT_EXIT
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.last_calls import LastCalls, has_died, read_position
 from rankguard._reporting.reporter import PAIRING, reporter
@@ -39,7 +41,7 @@ class Process:
         conclude(record, state)
 
     def release(self, record: Record) -> None:
-        self.released_bytes += record.plan.record_bytes
+        self.released_bytes += record.nbytes
 
     def counted(self) -> None:
         reporter.tick()
@@ -47,13 +49,16 @@ class Process:
     def report(
         self, problem: Problem, call: Description, state: GroupState, number: int, logs: bool
     ) -> bool:
-        finding = _finding(problem, Launched(number, call), state)
-        stands = reporter.report(finding, call.site, logs)
-        # The program meets a hang as torch's own error, or not at all.
-        is_due = reporter.settings.action != "log" and problem.kind != "hang"
-        if stands and is_due and problem.severity == "error":
-            reporter.unraised.setdefault(PAIRING, error_for(finding))
-        return stands
+        return _report(_finding(problem, Launched(number, call), state), call.site, logs)
+
+    def report_evidence(
+        self, problem: Problem, evidence: Evidence, state: GroupState, logs: bool
+    ) -> None:
+        op, site, sequence = evidence.op, evidence.site, evidence.number or None
+        finding = reporter.finding_for(
+            problem, op, site, state.group, evidence.context, sequence=sequence
+        )
+        _report(finding, site, logs)
 
     def open_stall(
         self,
@@ -86,6 +91,7 @@ class Process:
             reporter.job_ended()
             log.notice("exit", "exit status 1, because RANKGUARD_ON_HANG=exit")
             self._last_calls.remove()
+            reporter.callbacks.wait(AT_EXIT)
         finally:
             os._exit(1)  # The program's threads are stuck, and torch's teardown would join them.
 
@@ -121,7 +127,23 @@ class Process:
         self._relist_at = time.monotonic() + _RELIST_SECONDS
 
 
+def _report(finding: Finding, site: Site, logs: bool) -> bool:
+    stands = reporter.report(finding, site, logs)
+    # The program meets a hang as torch's own error, or not at all.
+    is_due = reporter.settings.action != "log" and finding.kind != "hang"
+    if stands and is_due and finding.severity == "error":
+        reporter.unraised.setdefault(PAIRING, error_for(finding))
+    return stands
+
+
 def _finding(problem: Problem, launched: Launched, state: GroupState) -> Finding:
     number, call = launched[:2]
-    sequence = None if call.is_message or not number else number
-    return reporter.finding_for(problem, call.op, call.site, state.group, sequence=sequence)
+    trace, group = state.trace, state.group
+    return reporter.finding_for(
+        problem,
+        call.op,
+        trace.steps.site_of(call),
+        group,
+        trace.contexts.of(call.channel(group.global_ranks[group.rank]), number),
+        sequence=None if call.is_message or not number else number,
+    )

@@ -99,6 +99,7 @@ def _respond(
         plan.op.name,
         plan.site,
         plan.group,
+        record.context,
         sequence=record.number,
         injected=injected,
         repaired=repaired,

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, cast
 
 from rankguard import _reasons as reasons
 from rankguard._audit import budget
@@ -26,6 +25,7 @@ from rankguard._reporting.internal_errors import log_internal_error, log_interna
 from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
+from rankguard._threads import stay_unlisted
 
 _JOIN_SECONDS = 1.0
 _ADVICE = (
@@ -64,7 +64,6 @@ class Audit:
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
         self._ended = threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
-        # Not a `threading.Thread`: some programs join or count all of those before they go on.
         self._ident = _thread.start_new_thread(self._run, (roster,))
 
     def open(self, state: GroupState) -> None:
@@ -81,7 +80,7 @@ class Audit:
 
     def admit(self, record: Record) -> None:
         """Count a record that has gone into its group's journal against the budget."""
-        self._admitted_bytes += record.plan.record_bytes
+        self._admitted_bytes += record.nbytes
 
     def notice(self, state: GroupState) -> None:
         """A call has been launched that this rank, or another, will wait for."""
@@ -218,7 +217,7 @@ class Audit:
                 self._abandon()
             with log_internal_errors:
                 self._connection.close()
-            _stay_unlisted()
+            stay_unlisted()
             self._ended.set()
             for done in list(self._waits):
                 done.set()
@@ -227,7 +226,7 @@ class Audit:
         seconds = 0.0
         self._last_calls.remove_old_files()
         while self._stopped is None:
-            _stay_unlisted()
+            stay_unlisted()
             mail = roster.receive(seconds)
             now = time.monotonic()
             commands = [self._commands.popleft() for _ in range(len(self._commands))]
@@ -257,8 +256,3 @@ def _worth_waiting_for(through: Mapping[GroupState, int], pairs: bool) -> dict[G
         for state, last in through.items()
         if (last or (pairs and (state.trace.launched or state.has_evidence))) and not state.stalled
     }
-
-
-def _stay_unlisted() -> None:
-    """`logging` enters the calling thread in the list of `threading`, which fails to join it."""
-    cast(Any, threading)._active.pop(threading.get_ident(), None)

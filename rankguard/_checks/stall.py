@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from rankguard._checks.last_calls_grid import WAITING, last_calls_grid
 from rankguard._checks.pairing import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
 from rankguard._checks.waits import Wait, WaitGraph
@@ -167,7 +168,9 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     if states & {RUNNING, LEFT} and any(call.by_ddp for _, call in concerned.values()):
         advice.append(JOIN_ADVICE)
     detail = "\n".join(["ranks wait for a call that others have not made:", *lines])
-    problem = Problem("hang", "error", detail, "\n".join(advice))
+    fates = {rank: _FATES.get(positions[rank].state, "busy") for rank in culprits}
+    grid = last_calls_grid(dict.fromkeys(concerned, WAITING) | fates, waits, positions)
+    problem = Problem("hang", "error", detail, "\n".join(advice), last_calls=grid)
     speaker = _speaker(waits, concerned, doomed, positions)
     has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
     return Explanation(problem, concerned, speaker, None, doomed, has_ended)

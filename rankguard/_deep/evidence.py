@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankguard._finding import Problem
+from rankguard._intercept.backward import context_of_call
 from rankguard._site import Site
 
 LATER = object()
@@ -34,6 +35,7 @@ class Evidence:
     site: Site
     number: int = 0  # Its call's, if it has one.
     is_coming: bool = True  # Its value does not wait for the program.
+    context: str = field(default_factory=context_of_call)
 
 
 def ranks_by_value(values: Mapping[int, Any]) -> dict[Any, list[int]]:

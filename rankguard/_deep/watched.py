@@ -12,7 +12,7 @@ import torch
 from rankguard._call import Call, Chunks, Span, require_memory
 from rankguard._deep.evidence import Comparison, Evidence
 from rankguard._finding import Problem
-from rankguard._intercept.backward import program_thread
+from rankguard._intercept.backward import context_of_call, program_thread
 from rankguard._intercept.tripwire import Tripwire
 from rankguard._journal.group import GroupState
 from rankguard._journal.readings import read_digests
@@ -51,6 +51,7 @@ class Watched:
     wire: Tripwire | None = None
     checks: list[Check] = field(default_factory=list)
     thread: int = field(default_factory=program_thread)
+    context: str = field(default_factory=context_of_call)
     _extents: Sequence[Span] = ()
 
     def may_meet(self, other: Watched) -> bool:
@@ -84,9 +85,8 @@ class Watched:
     ) -> Evidence:
         """Hand evidence on this call to the audit."""
         subject, call = (self.state.trace.key, self.number), self.call
-        evidence = Evidence(
-            comparison, subject, read, explain, call.op.name, call.site, self.number, is_coming
-        )
+        origin = call.op.name, call.site, self.number
+        evidence = Evidence(comparison, subject, read, explain, *origin, is_coming, self.context)
         if self.number:
             self.state.submit(evidence)
         return evidence
@@ -94,4 +94,5 @@ class Watched:
     def report(self, problem: Problem, site: Site) -> None:
         """Make a finding that needs no other rank."""
         op, group, number = self.call.op.name, self.state.group, self.number or None
-        reporter.report(reporter.finding_for(problem, op, site, group, sequence=number), site)
+        finding = reporter.finding_for(problem, op, site, group, self.context, sequence=number)
+        reporter.report(finding, site)

@@ -13,6 +13,7 @@ import torch
 from rankguard._context import current_label
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, untraced
+from rankguard._log_context import copy_log_context
 from rankguard._taps import backward_taps
 
 T = TypeVar("T")
@@ -103,6 +104,12 @@ def label_of_call() -> str | None:
     if f"{own}/".startswith(f"{outer}/"):  # A compiled backward may run in that context already.
         return own
     return "/".join(filter(None, (outer, own)))
+
+
+def context_of_call() -> str:
+    """The program's log context, here or around the `backward()` that this thread runs."""
+    caller = backward_caller() if _callers else None
+    return copy_log_context(caller and caller.context)
 
 
 def inherited(variable: ContextVar[T]) -> T:

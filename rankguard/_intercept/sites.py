@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from rankguard._intercept.backward import backward_caller
+from rankguard._intercept.stacks import is_decorators, short_stack
 from rankguard._site import (
     SIGNATURE_LEVELS,
     STANDARD_LIBRARY,
@@ -133,7 +134,9 @@ def read_site(frames: list[FrameType]) -> Site:
     callers = [frame for frame in frames if not _is_plumbing(frame)]
     outside_torch = [frame for frame in callers if not is_within(module_of(frame), ("torch",))]
     own = [frame for frame in outside_torch if not is_installed(frame.f_code.co_filename)]
-    site = next(iter(own or outside_torch or callers), None)
+    telling = [frame for frame in callers if not is_decorators(frame)] or callers
+    shown = [frame for frame in telling if frame is telling[0] or frame in outside_torch]
+    site = next(iter(own or [frame for frame in shown if frame in outside_torch] or shown), None)
     maker = next(iter(callers), None)
     beneath = frames[: frames.index(maker)] if maker else frames
     functions = {(module_of(frame), frame.f_code.co_name) for frame in beneath}
@@ -143,10 +146,11 @@ def read_site(frames: list[FrameType]) -> Site:
     caller = next(entries, ("", ""))
     return Site(
         where=line_of(site) if site else UNKNOWN_SITE.where,
-        via=line_of(maker) if maker and maker is not site else None,
+        via=line_of(shown[0]) if shown and shown[0] is not site else None,
         stack=tuple(map(line_of, outside_torch)),
+        short_stack=short_stack(shown, site) if site else (),
         signature=_signature(outside_torch, own or outside_torch),
-        owner=_owner(maker) if maker else None,
+        owner=(_owner(maker) or _owner(shown[0])) if maker else None,
         in_checkpoint=any(is_within(module_of(frame), _CHECKPOINTING) for frame in frames),
         in_rooted_helper=any((_C10D, name) in functions for name in _ROOTED_HELPERS),
         compiled=any(map(_is_generated, beneath)),

@@ -110,9 +110,14 @@ class GroupState:
             self.refuse(reasons.OUT_OF_STEP)  # A signal handler has cut into a launch.
         try:
             self._launching = True
-            self.trace.launch(launch, steps, stream) if steps else launch()
+            context = ""
+            if steps:
+                context = self.trace.launch(launch, steps, stream)
+            else:
+                launch()
             work = launch.work()
             if record is not None:
+                record.context = context
                 if self.refusal == reasons.OUT_OF_STEP:
                     record.sent, doubt = None, self.refusal
                 if doubt is not None:

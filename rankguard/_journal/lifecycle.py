@@ -104,6 +104,9 @@ class Lifecycle:
         states = job.states(process_group)
         if process_group is None:
             self._end_job(job_goes_on=False)
+            with log_internal_errors:
+                reporter.summarise()
+                reporter.callbacks.wait()
         else:
             self._abandon_calls(states)
             if job.audit is not None:
@@ -139,6 +142,7 @@ class Lifecycle:
             if job.audit is not None:
                 through = {s: s.batch_end if batched else s.launched for s in job.states()}
                 job.audit.settle(through, pairs=not batched)
+            reporter.callbacks.wait()
 
     def flush(self) -> None:
         job = self._calls.job
@@ -147,6 +151,7 @@ class Lifecycle:
                 finish_downloads()
             if job.audit is not None:
                 job.audit.flush(job.states())
+            reporter.callbacks.wait()
         reporter.save()
         for state in job.states():
             state.batch_end = state.launched

@@ -51,12 +51,18 @@ class Record:
     number: int
     sent: Reading | None = None  # None if this rank sends nothing, or could not read its input.
     held: Reading | None = None
+    context: str = ""  # The program's log context at the launch.
     state: State = State.IN_FLIGHT
     answer: Answer | None = None
     waiter: SimpleQueue[None] | None = None  # The audit puts to it once `answer` is set.
     drill: tuple[int, ...] | None = None
     early: Finding | None = None  # What the rank's own slot showed, before the answer came.
     serial: int = field(default_factory=next_serial)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it takes."""
+        return self.plan.record_bytes + len(self.context)
 
     @property
     def has_arrived(self) -> bool:

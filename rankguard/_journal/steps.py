@@ -28,6 +28,7 @@ from rankguard._journal.plan import Plan
 from rankguard._reporting.last_calls import fitted
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
+from rankguard._site import Site
 
 _MOST_STEPS = 1024
 _MOST_SPLITS = 32
@@ -60,6 +61,12 @@ class Steps:
     def __init__(self, group: Group, key: str, rules: Rules) -> None:
         self._group, self._key, self._rules = group, key, rules
         self._cache: dict[Hashable, tuple[Step, ...]] = {}
+        self._sites: dict[str, Site] = {}  # By `Description.stack`.
+
+    def site_of(self, call: Description) -> Site:
+        """Of one of this rank's calls, with the stack that a description leaves out."""
+        site = self._sites.get(call.stack)
+        return site if site and (site.where, site.via) == (call.lines[0], call.via) else call.site
 
     def without_slots(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[Step, ...]:
         label = label_of_call()
@@ -98,6 +105,10 @@ class Steps:
         (pattern, root), site = call.route, call.site
         if pattern.rooted and root != ANY_SOURCE:
             root = self._group.global_ranks[root]
+        if stack := site.signature.hex() if site.stack else "":
+            if stack not in self._sites and len(self._sites) >= _MOST_STEPS:
+                self._sites.clear()
+            self._sites[stack] = site
         return Description(
             self._key,
             self._group.name,
@@ -105,7 +116,7 @@ class Steps:
             pattern.name,
             site.lines,
             site.via,
-            site.signature.hex() if site.stack else "",
+            stack,
             call.blocking or site.blocks,
             site.by_ddp,
             root if pattern.rooted else None,

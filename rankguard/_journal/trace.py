@@ -6,9 +6,10 @@ from collections import Counter, deque
 
 from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, Group
-from rankguard._intercept.backward import program_thread
+from rankguard._intercept.backward import context_of_call, program_thread
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.rules import Rules
+from rankguard._journal.contexts import Contexts
 from rankguard._journal.steps import Step, Steps
 from rankguard._reporting.internal_errors import reason_for
 from rankguard._reporting.last_calls import LastCalls
@@ -25,6 +26,7 @@ class Trace:
     def __init__(self, group: Group, key: str, rules: Rules, last_calls: LastCalls | None) -> None:
         self.key = key
         self.steps = Steps(group, key, rules)
+        self.contexts = Contexts()
         self.untaken: deque[Step] = deque()  # For the audit.
         # A barrier, by its number, during its launch. NCCL's blocks there, so the audit takes it.
         self.barriers: dict[int, tuple[Step, ...]] = {}
@@ -42,8 +44,11 @@ class Trace:
         if reason not in _ONLY_UNPAIRED:
             self.last_calls = None
 
-    def launch(self, launch: Launch, steps: tuple[Step, ...], stream: int = 0) -> None:
-        """Launch a call, and number and count it. The caller holds the group's lock."""
+    def launch(self, launch: Launch, steps: tuple[Step, ...], stream: int = 0) -> str:
+        """Launch a call, and number and count it. The caller holds the group's lock.
+
+        Returns the call's log context.
+        """
         if self._launching:  # A signal handler has cut into a launch.
             self.refuse(reasons.OUT_OF_STEP)
         tally, last_calls, number, places = steps[0].tally, self.last_calls, self.launched, []
@@ -52,6 +57,7 @@ class Trace:
             tally.seen += 1
         try:
             self._launching, thread = True, program_thread()
+            self.contexts.note(self.key, number + 1, context := context_of_call(), self.paired)
             for step in steps:
                 number += 1
                 if last_calls is not None:
@@ -81,15 +87,18 @@ class Trace:
             if last_calls is not None:
                 last_calls.erase(*places)
             raise
+        return context
 
     def launch_message(self, launch: Launch, step: Step, stream: int = 0) -> None:
         """Launch a send or a receive. It is only counted, so no lock is needed."""
         if (last_calls := self.last_calls) is None:
             launch()
             return
+        context = context_of_call()
         self.messages[step.channel] += 1
         self.messages_begun += 1
         number = self.messages[step.channel]
+        self.contexts.note(step.channel, number, context, settled=number)
         at = last_calls.write(step.text, step.checksum, number, program_thread(), stream)
         try:
             launch()

@@ -31,6 +31,15 @@ class Stats:
     ignored: int
     paired: int = 0
     unpaired: dict[str, int] = field(default_factory=dict)
+    errors: int = 0  # Findings, with their repeats.
+    warnings: int = 0
+
+    def as_metrics(self) -> dict[str, int]:
+        """Each field as one number, such as `"rankguard/verified"`. The names never vary."""
+        return {
+            f"rankguard/{name}": sum(value.values()) if isinstance(value, dict) else value
+            for name, value in vars(self).items()
+        }
 
 
 # A group's name, a site, its `via`, and an op.
@@ -118,6 +127,9 @@ class Ledger:
         chaos = sum((Counter(dict(tally.chaos)) for tally in tallies), Counter[str]())
         verified, unverified = _totals(tallies)
         paired, unpaired = _totals([tally for place, tally in places if place[3] in PAIRED_OPS])
+        found: Counter[str] = Counter()
+        for entry in list(self.entries.values()):
+            found["ignored" if entry.ignored else entry.first.severity] += entry.count
         return Stats(
             verified=verified,
             unverified=unverified,
@@ -126,7 +138,9 @@ class Ledger:
             indistinguishable=sum(tally.indistinguishable for tally in tallies),
             permuted=chaos.pop(PERMUTED, 0),
             left_alone=dict(chaos),
-            ignored=sum(entry.count for entry in list(self.entries.values()) if entry.ignored),
+            ignored=found["ignored"],
+            errors=found["error"],
+            warnings=found["warning"],
         )
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import json
 import logging
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from rankguard._finding import Finding
+from rankguard._finding import Finding, origin_lines
 from rankguard._signals import is_interruption
 from rankguard._text import indented, printable
 
@@ -25,12 +27,13 @@ def use_format(log_format: str) -> None:
 
 
 def finding(found: Finding) -> None:
-    _emit(found.severity, found.kind, str(found), dataclasses.asdict(found))
+    in_context_of(found, _emit, found.severity, found.kind, str(found), {"finding": found})
 
 
 def stall(headline: str, found: Finding) -> None:
     lines = [f"rankguard: {headline}", *indented(found.detail, found.remedy)]
-    _emit("warning", found.kind, "\n".join(map(printable, lines)), dataclasses.asdict(found))
+    message = "\n".join(map(printable, lines + origin_lines(found.context, found.stack)))
+    in_context_of(found, _emit, "warning", found.kind, message, {"finding": found})
 
 
 def warning(event: str, message: str, **fields: Any) -> None:
@@ -40,7 +43,17 @@ def warning(event: str, message: str, **fields: Any) -> None:
 def notice(event: str, message: str, **fields: Any) -> None:
     """For a healthy job's lines. They skip the host's handlers, which may write to stdout."""
     entry = {"event": event, "message": f"rankguard: {printable(message)}", **fields}
-    _write(_render(None, "info", entry))
+    _write(_render("info", entry))
+
+
+def in_context_of(found: Finding, function: Callable[..., object], *args: object) -> None:
+    """Call it with structlog's variables as they were at the call, for the host's processors."""
+    from structlog.contextvars import bind_contextvars, clear_contextvars
+
+    context = contextvars.copy_context()
+    context.run(clear_contextvars)
+    context.run(bind_contextvars, **found.context)
+    context.run(function, *args)
 
 
 def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
@@ -55,7 +68,7 @@ def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
     # run `dictConfig`.
     is_disabled = _logger.disabled or _logger.manager.disable >= logging.WARNING
     if is_disabled and not _this_thread.has_logged:
-        _write(_render(None, level, {"event": event, "message": message, **fields}))
+        _write(_render(level, {"event": event, "message": message, **fields}))
 
 
 @cache
@@ -65,17 +78,24 @@ def _bound_logger() -> Any:
     # Every part is explicit, so that the host's `structlog.configure` changes nothing.
     return structlog.wrap_logger(
         _logger,
-        processors=[_render],
+        processors=[_as_log_record],
         wrapper_class=structlog.stdlib.BoundLogger,
         context_class=dict,
         cache_logger_on_first_use=False,
     ).bind()
 
 
-def _render(logger: object, level: str, entry: Any) -> str:
-    if _json:
-        return json.dumps({"logger": "rankguard", "level": level, **entry})
-    return "\n".join(filter(None, (entry["message"], entry.get("traceback"))))
+def _as_log_record(logger: object, level: str, entry: Any) -> dict[str, Any]:
+    return {"msg": _render(level, entry), "extra": {"finding": entry.get("finding")}}
+
+
+def _render(level: str, entry: dict[str, Any]) -> str:
+    if not _json:
+        return "\n".join(filter(None, (entry["message"], entry.get("traceback"))))
+    fields = {"logger": "rankguard", "level": level, **entry}
+    if found := fields.pop("finding", None):
+        fields |= dataclasses.asdict(found)
+    return json.dumps(fields)
 
 
 def _write(line: str) -> None:

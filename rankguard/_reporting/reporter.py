@@ -14,9 +14,11 @@ from typing import Any
 
 from rankguard._call import Group
 from rankguard._finding import Finding, Problem, RankGuardError
+from rankguard._log_context import copy_log_context, decode_log_context
 from rankguard._reporting import log
+from rankguard._reporting.callbacks import Callback, Callbacks
 from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.ledger import Ledger, Tally, next_serial
+from rankguard._reporting.ledger import Ledger, Stats, Tally, next_serial
 from rankguard._reporting.report_file import ReportFile
 from rankguard._reporting.summary import print_summary
 from rankguard._settings import Settings
@@ -32,17 +34,20 @@ PAIRING = object()
 class Reporter:
     def __init__(self) -> None:
         self.settings = Settings()
+        self.callbacks = Callbacks()
         self.start_over()
 
     def start_over(self) -> None:
         """Also for a forked child, which must not repeat its parent's findings."""
         self.ledger = Ledger()
+        self.callbacks.stop()
         self._lock = threading.RLock()
         self._identity: dict[str, Any] = {}
         self._file: ReportFile | None = None
         self._calls = 0
         self._refresh_at = 0.0
-        self._ended = self._summarised = False
+        self._ended = False
+        self._summarised: Stats | None = None
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
         self.stall: Finding | None = None  # What the open stall is, if the process ends now.
         self._stalled_threads: Collection[int] = ()
@@ -67,6 +72,12 @@ class Reporter:
         }
         self._ended = False
         self.save()
+        self.callbacks.start()
+
+    def add_callback(self, callback: Callback) -> None:
+        self.callbacks.add(callback)
+        if self._identity:  # A thread would be in the way of a process that has yet to fork.
+            self.callbacks.start()
 
     def note_last_calls(self, path: str | None) -> None:
         self._identity["last_calls"] = path
@@ -77,8 +88,9 @@ class Reporter:
         self.save()
 
     def summarise(self) -> None:
-        if self._identity and not self._summarised:
-            self._summarised = True
+        """At destroy, since a worker may be killed next, and at exit if there is news by then."""
+        if self._identity and (stats := self.ledger.stats()) != self._summarised:
+            self._summarised = stats
             print_summary(self.ledger, self._identity["rank"], self.settings.chaos)
 
     def tally_for(self, group: str, site: Site, op: str) -> Tally:
@@ -113,8 +125,15 @@ class Reporter:
             self._refresh_at = time.monotonic() + _REFRESH_SECONDS
 
     def finding_for(
-        self, problem: Problem, op: str, site: Site, group: Group | None, **fields: Any
+        self,
+        problem: Problem,
+        op: str,
+        site: Site,
+        group: Group | None,
+        context: str | None = None,
+        **fields: Any,
     ) -> Finding:
+        """`context` is the log context of the call. Without it, this thread is making the call."""
         ranks = global_ranks = None
         if group is not None and problem.recovered_ranks is not None:
             ranks, global_ranks = _rank_lists(problem.recovered_ranks, group.global_ranks)
@@ -133,6 +152,9 @@ class Reporter:
             time=time.time(),
             recovered_ranks=ranks,
             recovered_global_ranks=global_ranks,
+            context=decode_log_context(copy_log_context() if context is None else context),
+            stack=site.short_stack,
+            last_calls=problem.last_calls,
             **fields,
         )
 
@@ -147,12 +169,18 @@ class Reporter:
             if is_first and self._file is not None:
                 with log_internal_errors:
                     self._file.append(entry)
+        if is_first and not ignored:
+            with log_internal_errors:
+                self.callbacks.send(finding)
         if is_first and logged and not ignored:
             with log_internal_errors:  # Outside the lock: a handler may wait for the program.
                 log.finding(finding)
         return not ignored
 
     def raise_if_due(self, key: object) -> None:
+        if key not in self.unraised or self.callbacks.is_calling:  # It is the program's to meet.
+            return
+        self.callbacks.wait()
         if (error := self.unraised.pop(key, None)) is not None:
             try:
                 raise error

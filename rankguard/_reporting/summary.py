@@ -31,7 +31,7 @@ def chaos_summary(permuted: int, left_alone: Mapping[str, int]) -> str:
 def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
     """Rank 0 always speaks. Another rank does so only to count repeats that it did not log."""
     stats = ledger.stats()
-    entries = [entry for entry in ledger.entries.values() if not entry.ignored]
+    entries = [entry for entry in list(ledger.entries.values()) if not entry.ignored]
     if rank != 0 and all(entry.count == 1 for entry in entries):
         return
     found: Counter[str] = Counter()

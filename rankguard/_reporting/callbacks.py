@@ -1,0 +1,105 @@
+"""Hands each new finding to the program's callbacks, each on a thread that nothing depends on."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import inspect
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from rankguard._finding import Finding
+from rankguard._reporting import log
+from rankguard._threads import stay_unlisted
+
+Callback = Callable[[Finding], object]
+
+# How long after a finding was made the program may be kept waiting for its delivery.
+BRIEFLY, AT_EXIT = 0.5, 5.0
+_MOST_WAITING = 1000
+
+
+class _Courier:
+    """Its thread starts early, since Python may refuse to start one for a finding made at exit."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+        self._queue: SimpleQueue[tuple[Finding, threading.Event]] = SimpleQueue()
+        self._undelivered: deque[tuple[float, threading.Event]] = deque()
+        self._has_failed = False
+        self.thread = _thread.start_new_thread(self._run, ())
+
+    def send(self, finding: Finding) -> None:
+        if len(self._undelivered) < _MOST_WAITING:
+            self._undelivered.append((time.monotonic(), done := threading.Event()))
+            self._queue.put((finding, done))
+
+    def wait(self, seconds: float) -> None:
+        undelivered = list(self._undelivered)
+        for _, done in undelivered:
+            if not done.wait(max(undelivered[0][0] + seconds - time.monotonic(), 0)):
+                return
+
+    def _run(self) -> None:
+        while True:
+            finding, done = self._queue.get()
+            try:
+                log.in_context_of(finding, self._callback, finding)
+            except BaseException as error:  # No signal comes to this thread.
+                self._complain(error)
+            stay_unlisted()
+            self._undelivered.popleft()
+            done.set()
+
+    def _complain(self, error: BaseException) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            with contextlib.suppress(Exception):  # The log's handlers are the program's too.
+                log.warning(
+                    "callback_failed",
+                    f"an on_finding callback raised {type(error).__name__}. The job goes on, and"
+                    " the callback gets later findings, but this is not logged again.",
+                    traceback="".join(traceback.format_exception(error)).rstrip(),
+                )
+
+
+class Callbacks:
+    def __init__(self) -> None:
+        self._callbacks: list[Callback] = []
+        self.stop()
+
+    def stop(self) -> None:
+        """For a forked child, which has the callbacks and none of their threads."""
+        self._couriers: list[_Courier] = []
+        self._lock = threading.RLock()
+
+    def add(self, callback: Callback) -> None:
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise TypeError(f"on_finding takes a plain function of one finding, not {callback!r}")
+        with self._lock:
+            if callback not in self._callbacks:
+                self._callbacks.append(callback)
+
+    def start(self) -> None:
+        with self._lock:
+            self._couriers += map(_Courier, self._callbacks[len(self._couriers) :])
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether the current thread is a callback's."""
+        return any(courier.thread == threading.get_ident() for courier in self._couriers)
+
+    def send(self, finding: Finding) -> None:
+        with self._lock:
+            self.start()
+            for courier in self._couriers:
+                courier.send(finding)
+
+    def wait(self, seconds: float = BRIEFLY) -> None:
+        if not self.is_calling:
+            for courier in self._couriers:
+                courier.wait(seconds)
