@@ -23,12 +23,12 @@ from rankguard._settings import (
     COMPARE_VARIABLE,
     SYNTAX,
     Settings,
-    SettingsError,
     load_settings,
     switched_off,
     unknown_variable_warnings,
 )
 from rankguard._startup import when_imported
+from rankguard._syntax import SettingsError
 
 if TYPE_CHECKING:
     from rankguard._intercept.patches import Patches

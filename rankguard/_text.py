@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -63,6 +63,10 @@ def first_few(
 
 def short_list(items: Sequence[object]) -> str:
     return f"[{first_few(items, separator=', ', limit=16)}]"
+
+
+def ranks_text(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {ranges(ranks) or '?'}"
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -1,4 +1,4 @@
-"""`pytest -p rankguard.pytest_plugin`: fail a test whose processes had an error finding."""
+"""`pytest -p rankguard.pytest_plugin`: fail a test whose processes had a finding."""
 
 from __future__ import annotations
 
@@ -13,17 +13,35 @@ from typing import Any
 import pytest
 
 from rankguard._finding import KINDS, identity_of
+from rankguard._project import project_defaults
 from rankguard._reporting import log
-from rankguard._reporting.merge import MergedFinding, merge
+from rankguard._reporting.gate import shortfalls_of
+from rankguard._reporting.merge import MergedFinding, merge, merge_path
 from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.render import finding_lines, write_lines
 from rankguard._reporting.reporter import reporter
-from rankguard._settings import SettingsError, load_settings, switched_off
+from rankguard._settings import GATE_SYNTAX, Gate, load_gate, load_settings, switched_off
 from rankguard._switch import stats
-from rankguard._text import plural
+from rankguard._syntax import SettingsError
+from rankguard._text import first_few, plural, printable
 
 _MARKER = "rankguard_expect"
 _PREFIX = "rankguard-pytest-"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("rankguard")
+    for name, text in (
+        ("strict", "fail a test for a warning too"),
+        ("require-complete", "fail the session if a rank is missing or unfinished"),
+    ):
+        dest = f"rankguard_{name.replace('-', '_')}"
+        switch: dict[str, Any] = {"action": "store_const", "dest": dest}
+        group.addoption(f"--rankguard-{name}", const=True, help=text, **switch)
+        group.addoption(f"--rankguard-no-{name}", const=False, help="do not", **switch)
+    group.addoption(
+        "--rankguard-min-verified", metavar="N", help="fail the session if fewer were verified"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -33,16 +51,19 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if switched_off():
         return
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    options = {name: config.getoption(f"rankguard_{name}", None) for name in GATE_SYNTAX}
     try:
-        kept_in = load_settings({}).report
-    except SettingsError as error:
+        for name, value in project_defaults(config.rootpath).variables.items():
+            environment.setenv(name, value)
+        kept_in, gate = load_settings({}).report, load_gate(options)
+    except (SettingsError, OSError) as error:
         raise pytest.UsageError(str(error)) from None
     folder = _make_folder(config, kept_in)
-    environment = pytest.MonkeyPatch()
     environment.setenv("RANKGUARD", "1")
     environment.setenv("RANKGUARD_REPORT", folder)
-    config.add_cleanup(environment.undo)
-    config.pluginmanager.register(_Plugin(folder))
+    config.pluginmanager.register(_Plugin(folder, gate))
 
 
 def _make_folder(config: pytest.Config, kept_in: str | None) -> str:
@@ -61,8 +82,10 @@ def _make_folder(config: pytest.Config, kept_in: str | None) -> str:
 class _Plugin:
     """All tests share one folder, since a fixture's workers may outlive a test."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, gate: Gate) -> None:
+        self._folder, self._gate = folder, gate
+        self._warnings: dict[str, tuple[str, list[str]]] = {}  # By first line: text, and tests.
+        self._shortfalls: list[str] = []
         self._read: dict[str, tuple[tuple[int, ...], ProcessReport]] = {}
         self._kinds_in_test: set[str] = set()
         self._totals: Counter[str] = Counter()
@@ -86,8 +109,12 @@ class _Plugin:
         news = merge(self._what_is_new())
         expected = {str(kind) for mark in item.iter_markers(_MARKER) for kind in mark.args or [""]}
         self._kinds_in_test.update(finding.first["kind"] for finding in news.findings)
-        errors = [f for f in news.findings if f.is_error and f.first["kind"] not in expected]
-        complaints = [_describe(finding) for finding in errors]
+        unexpected = [f for f in news.findings if f.first["kind"] not in expected]
+        complaints = [_describe(f) for f in unexpected if f.is_error or self._gate.strict]
+        # JUnit's properties are taken from the teardown's report, which copies the item's.
+        properties = [("rankguard", _describe(finding)) for finding in news.findings]
+        for holder in (item, report):
+            holder.user_properties.extend(properties)
         if report.when == "call" and report.passed and not self._running:
             complaints += _unmet(expected, self._kinds_in_test)
         if complaints and report.failed:
@@ -101,15 +128,40 @@ class _Plugin:
             "unverified": news.unverified.total(),
             "paired": news.paired,
             "unpaired": news.unpaired.total(),
-            "errors": len(errors),
+            "errors": sum(finding.is_error for finding in unexpected),
             "warnings": sum(not finding.is_error for finding in news.findings),
         }
+        warnings = [
+            finding for finding in unexpected if not (finding.is_error or self._gate.strict)
+        ]
+        vars(report)["rankguard_warnings"] = list(map(_describe, warnings))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._totals.update(getattr(report, "rankguard", {}))
+        for text in getattr(report, "rankguard_warnings", ()):
+            self._warnings.setdefault(text.partition("\n")[0], (text, []))[1].append(report.nodeid)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Under xdist each worker's folder lies in the controller's, which judges them all."""
+        if not (self._gate.require_complete or self._gate.min_verified):
+            return
+        stats()
+        reporter.job_ended()  # A job in this very process may never be destroyed.
+        if hasattr(session.config, "workerinput") or session.config.option.collectonly:
+            return
+        self._shortfalls = shortfalls_of(merge_path(self._folder), self._gate)
+        if self._shortfalls and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._warnings:
+            terminalreporter.section("rankguard warnings", yellow=True)
+        for text, tests in self._warnings.values():
+            terminalreporter.write_line(first_few(list(dict.fromkeys(tests)), separator=", "))
+            terminalreporter.write_line(text)
+        for shortfall in self._shortfalls:
+            terminalreporter.write_line(f"rankguard: not a pass: {printable(shortfall)}", red=True)
         totals = self._totals
         line = (
             f"rankguard: {plural(totals['verified'], 'call')} verified,"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from rankguard._chaos.difference import difference
+from rankguard._chaos.baseline import Baseline
 from rankguard._runs.observations import OBSERVED, PRINTED, Observation
 from rankguard._runs.runner import Run
 from rankguard._runs.values import Budget, encode
@@ -165,6 +165,10 @@ def test_a_value_that_cannot_be_compared_is_refused():
         encode(object(), Budget(), strict=True)
 
 
+def difference(before, after, tolerance):
+    return Baseline([before, before], tolerance).change_in(after)
+
+
 def observing(value):
     return Run(0, 1.0, "", "", [Observation(OBSERVED, "x", encode(value, Budget()))], None)
 
@@ -221,3 +225,107 @@ def test_a_reordered_sum_is_no_difference_and_another_term_is(dtype):
 )
 def test_what_counts_as_a_difference(before, after, differs):
     assert bool(difference(before, after, None)) == differs
+
+
+TRAINER = "{{'eval_accuracy': '{}', 'eval_runtime': '{}', 'eval_steps_per_second': '{}'}}\n".format
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "alike", "changed"),
+    [
+        (
+            TRAINER(0.5, 0.02, 91),
+            TRAINER(0.5, 0.03, 72),
+            TRAINER(0.5, 1, 3),
+            TRAINER(0.6, 0.02, 91),
+        ),
+        # The time was the same twice by chance.
+        (
+            TRAINER(0.5, 0.02, 91),
+            TRAINER(0.5, 0.02, 92),
+            TRAINER(0.5, 1, 3),
+            TRAINER(0.6, 0.02, 91),
+        ),
+        (
+            "2026-01-01 23:59:58 best 7\n",
+            "2026-01-01 23:59:59 best 7\n",
+            "2026-01-02 00:00:01 best 7\n",
+            "2026-01-01 23:59:58 best 8\n",
+        ),
+        ("0.123\n154\n", "0.456\n154\n", "9e-05\n154\n", "0.123\n54\n"),
+        (
+            "eval/wall  9.1\neval/acc 0.5\n",
+            "eval/wall 10.2\neval/acc 0.5\n",
+            "eval/wall 110.0\neval/acc 0.5\n",
+            "eval/wall  9.1\neval/acc 0.7\n",
+        ),
+        (
+            "run calm-river in /tmp/tmpabc\nbest 7\n",
+            "run dry-hill in /tmp/tmpdef\nbest 7\n",
+            "run old-sun in /tmp/tmpghi\nbest 7\n",
+            "run old-sun in /tmp/tmpghi\nbest 8\n",
+        ),
+        ("wait\nbest 7\n", "wait\nwait\nbest 7\n", "best 7\n", "wait\nbest 7\nwrong order\n"),
+    ],
+    ids=["trainer", "chance", "clock", "bare numbers", "padded", "random names", "retries"],
+)
+def test_only_what_differs_between_the_baselines_is_left_out(first, second, alike, changed):
+    baseline = Baseline([printing(first), printing(second)], None)
+    assert baseline.left_out
+    assert baseline.leaves_a_result
+    assert baseline.change_in(printing(alike)) is None
+    shown = baseline.change_in(printing(changed)).lines
+    assert (shown[-1], len(shown) <= 2) == (f"+ {changed.splitlines()[-1]}", True)
+
+
+def test_a_timing_among_observed_metrics_is_left_out_and_the_rest_is_shown():
+    runs = [observing({"accuracy": 0.5, "runtime": seconds}) for seconds in (1.0, 2.0, 3.0)]
+    baseline = Baseline(runs[:2], None)
+    assert baseline.left_out == ["the observed value 'x'['runtime']"]
+    assert baseline.change_in(runs[2]) is None
+    change = baseline.change_in(observing({"accuracy": 0.25, "runtime": 1.0}))
+    assert change.lines == ("- 0.5", "+ 0.25")
+
+
+def test_a_long_line_is_shown_where_it_changed():
+    old, new = list(range(5000)), [*range(4000), -1, *range(4001, 5000)]
+    lines = difference(printing(f"{old}"), printing(f"{new}"), None).lines
+    assert ("3999, 4000," in lines[0], "3999, -1," in lines[1]) == (True, True)
+    assert max(map(len, lines)) < 300
+
+
+def test_a_program_that_prints_timings_gets_verdicts_and_the_lines_that_changed(tmp_path):
+    result, sites = search(
+        tmp_path,
+        """
+        def main(rank):
+            mine = torch.ones(1) * rank
+            dist.all_gather(terms := slots(mine), mine)  # sum
+            dist.all_gather(positional := slots(mine), mine)  # positional
+            print({"total": sum(terms).item(), "runtime": time.time()})
+            print(f"process {os.getpid()}: first {positional[0].item()}")
+        """,
+        size=2,
+    )
+    assert result.returncode == 1, result.stderr
+    assert verdicts(sites) == {"sum": "independent", "positional": "order_dependent"}
+    assert [line[0] + line[-10:] for line in sites["positional"]["changes"]] == [
+        "- first 0.0",
+        "+ first 1.0",
+    ]
+    assert ": first 1.0\n" in result.stdout
+    assert "{'total': 1.0, 'runtime': <varies>}" in result.stdout
+
+
+@pytest.mark.parametrize("put_out", ["print('step 1 loss', loss)", "rankguard.observe('x', loss)"])
+def test_an_unseeded_program_is_not_called_independent_of_order(put_out, tmp_path):
+    source = f"""
+        def main(rank):
+            mine = torch.ones(1) * rank
+            dist.all_gather(positional := slots(mine), mine)  # positional
+            loss = positional[0].item() + int.from_bytes(os.urandom(4), "big")
+            {put_out}
+    """
+    result, sites = search(tmp_path, source, size=2)
+    assert (result.returncode, sites) == (2, {})
+    assert "the baseline is nondeterministic" in result.stderr

@@ -3,7 +3,9 @@
 import json
 import logging
 import logging.config
+import os
 import re
+import signal
 import sys
 
 import pytest
@@ -11,8 +13,9 @@ import structlog
 import torch
 
 import rankguard
+from rankguard._cli import main
 from tests import routes
-from tests.jobs import RAISE, run_job, write_program
+from tests.jobs import RAISE, destroy, run_job, write_program
 from tests.routes import payload
 
 
@@ -161,3 +164,103 @@ def test_a_librarys_call_names_the_users_line_and_the_librarys(tmp_path):
     assert rank.findings[0].site.startswith(__file__)
     assert rank.findings[0].via == f"{library}:3"
     assert f"  via {library}:3" in rank.stderr
+
+
+LIBRARY = """
+    import functools
+    import torch.distributed as dist
+
+    def traced(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            result = function(*args, **kwargs)
+            return result
+        return wrapper
+
+    class Traced:
+        def __init__(self, function):
+            self.function = function
+        def __call__(self, *args, **kwargs):
+            return self.function(*args, **kwargs)
+
+    def gathering_first(function):
+        def wrapper(*args, **kwargs):
+            dist.all_gather(args[0], args[1])  # itself
+            return function(*args, **kwargs)
+        return wrapper
+
+    def through_functions(slots, mine):
+        traced(traced(dist.all_gather))(slots, mine)  # functions
+
+    def through_an_object(slots, mine):
+        Traced(dist.all_gather)(slots, mine)  # object
+
+    def thin(*args, **kwargs):
+        dist.all_gather(*args, **kwargs)  # thin
+
+    itself = gathering_first(lambda slots, mine: None)
+
+    def nested(depth, slots, mine):
+        return nested(depth - 1, slots, mine) if depth else through_functions(slots, mine)
+"""
+TRAINER = """
+    import helpers
+    def evaluate(slots, mine):
+        helpers.nested(20, slots, mine)
+    def train(slots, mine):
+        helpers.traced(evaluate)(slots, mine)
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(folder := tmp_path / "site-packages")
+    write_program(folder, TRAINER, "trainer.py")
+    return write_program(folder, LIBRARY, "helpers.py")
+
+
+def test_via_skips_a_decorator_unless_the_call_is_the_decorators_own(library):
+    def program(rank):
+        import helpers
+
+        for name in ("through_functions", "through_an_object", "thin", "itself"):
+            getattr(helpers, name)(routes.empty_slots(payload(rank)), payload(rank))
+
+    lines = library.read_text().splitlines()
+    findings = run_job(program, 3, fault="miswired")[0].findings
+    marks = [lines[int(f.via.rpartition(":")[2]) - 1].partition("# ")[2] for f in findings]
+    assert marks == ["functions", "object", "thin", "itself"]
+
+
+@pytest.mark.usefixtures("library")
+def test_a_finding_has_a_short_stack_with_each_library_and_the_program(tmp_path, capsys):
+    def program(rank):
+        import trainer
+
+        trainer.train(routes.empty_slots(payload(rank)), payload(rank))
+
+    env = {"RANKGUARD_REPORT": str(tmp_path / "reports")}
+    rank = run_job(program, 3, fault="miswired", env=env)[0]
+    [finding] = rank.findings
+    names = [frame.rpartition(" in ")[2] for frame in finding.stack]
+    assert len(names) == 8
+    assert [n for n in names if n != "nested"][:4] == [
+        "through_functions",
+        "evaluate",
+        "train",
+        "program",
+    ]
+    assert f"{finding.site} in program" in finding.stack
+    main(["report", env["RANKGUARD_REPORT"]])
+    for text in (rank.stderr, capsys.readouterr().out):
+        assert "\n    trainer.py:3 in evaluate\n" in text
+
+
+def test_a_worker_that_is_killed_after_destroy_has_printed_its_summary():
+    def program(rank):
+        routes.flat(payload(rank))
+        destroy()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    stderr = run_job(program, dying=(0, 1))[0].stderr
+    assert stderr == "rankguard: 1 call verified, 0 not verified on rank 0\n"

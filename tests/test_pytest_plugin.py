@@ -1,5 +1,9 @@
 """The pytest plugin, on a suite of its own."""
 
+from xml.etree import ElementTree
+
+import pytest
+
 from tests.jobs import ROOT, write_program
 
 WORKER = """
@@ -152,3 +156,82 @@ def test_a_job_in_pytests_own_process_fails_the_test_that_made_the_call(pytester
     options = "-v", "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
     result = pytester.runpytest_subprocess(*options, timeout=120)
     result.stdout.fnmatch_lines(["*test_guilty FAILED*", "*test_innocent PASSED*"])
+
+
+SMALL_SUITE = """
+    import os, pytest, torch.distributed as dist, worker
+    from tests.forking import launch
+
+    def test_clean():
+        assert launch(lambda rank: worker.gather(rank, aliased=False), 2)
+
+    def test_warning():
+        assert launch(lambda rank: dist.new_group([1, 0]), 2)
+
+    @pytest.mark.rankguard_expect("group_order")
+    def test_expected_warning():
+        assert launch(lambda rank: dist.new_group([1, 0]), 2)
+
+    def test_error():
+        assert not launch(worker.gather, 2), "it fails by itself too"
+
+    def test_killed():
+        launch(lambda rank: (dist.barrier(), os._exit(0)), 2)
+"""
+
+
+@pytest.fixture
+def small_suite(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    write_program(pytester.path, WORKER, "worker.py")
+    write_program(pytester.path, SMALL_SUITE, "test_suite.py")
+    plugins = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
+    return lambda *options: pytester.runpytest_subprocess(*plugins, *options, timeout=120)
+
+
+@pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, pytester):
+    result = small_suite("--junitxml=junit.xml", *options)
+    result.assert_outcomes(passed=4, failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "*= rankguard warnings =*",
+            "test_suite.py::test_warning",
+            "rankguard warning: group_order in new_group at test_suite.py:8",
+        ],
+        consecutive=True,
+    )
+    found = {
+        case.get("name"): [p.get("value").split(" in ")[0] for p in case.iter("property")]
+        for case in ElementTree.parse(pytester.path / "junit.xml").iter("testcase")
+    }
+    assert found == {
+        "test_clean": [],
+        "test_warning": ["rankguard warning: group_order"],
+        "test_expected_warning": ["rankguard warning: group_order"],
+        "test_error": ["rankguard error: aliased_output"],
+        "test_killed": [],
+    }
+
+
+def test_strict_fails_a_test_for_a_warning_unless_an_option_says_not(small_suite, pytester):
+    small_suite("-k", "warning", "--rankguard-strict").assert_outcomes(passed=1, failed=1)
+    pytester.makepyprojecttoml("[tool.rankguard]\nstrict = true")
+    small_suite("-k", "warning").assert_outcomes(passed=1, failed=1)
+    small_suite("-k", "warning", "--rankguard-no-strict").assert_outcomes(passed=2)
+
+
+def test_a_session_that_checked_too_little_fails(small_suite, pytester):
+    pytester.makepyprojecttoml("[tool.rankguard]\nmin-verified = 3\nrequire-complete = true")
+    assert small_suite("-k", "clean", "--rankguard-min-verified=2", "-n", "1").ret == 0
+    result = small_suite("-k", "clean or killed", "-n", "1")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["*not a pass: ranks 0-1 did not finish*", "*only 2 calls*"])
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+
+
+def test_a_mistake_in_the_project_file_stops_the_session(small_suite, pytester):
+    pytester.makepyprojecttoml("[tool.rankguard]\nstrikt = true")
+    result = small_suite()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "'strikt'. Did you mean strict?" in result.stderr.str()

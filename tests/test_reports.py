@@ -304,7 +304,7 @@ def test_a_finding_survives_sigkill(tmp_path, report):
     def program(rank):
         for _ in range(4):
             routes.flat(torch.ones(1))
-        rankguard.stats()  # A killed process loses the verdicts of its last second.
+        rankguard.flush()  # A killed process loses the counts since its file was refreshed.
         routes.flat(payload(rank))
         if rank == 0:  # Its own slot is right, so it has to be told.
             rankguard.findings()

@@ -61,7 +61,9 @@ def _row(
         for number, call in calls
     ]
     if lacked is not None:
-        cells.append({"on": lacked[0], "number": lacked[1], "status": "missing"})
+        cells.append(
+            {"on": lacked[0], "number": lacked[1], "status": "missing", "call": "", "site": ""}
+        )
     return {"ranks": rank_list(ranks), "state": state, "site": "".join(line), "calls": cells}
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from rankguard._cli import chaos, compare, doctor, report, run
 from rankguard._cli.common import Parser, UsageError
-from rankguard._reporting.merge import NO_VERDICT
+from rankguard._project import project_defaults
+from rankguard._reporting.gate import NO_VERDICT
 from rankguard._reporting.reader import ReportError
-from rankguard._settings import SettingsError
+from rankguard._syntax import SettingsError
 from rankguard._text import printable
 from rankguard._version import VERSION
 
-_DESCRIPTION = "Check that slot i of a torch.distributed collective holds rank i's data."
+_DESCRIPTION = "Tell whether the ranks of a torch.distributed job agree, and where they parted."
 _EPILOG = """\
 examples:
   rankguard run -- torchrun --nproc-per-node 8 train.py
@@ -26,7 +29,9 @@ examples:
 exit status:
   0  clean
   1  an error finding, a misordered or padded result, an order-dependent site, or a failed doctor
-  2  no verdict: bad usage, nothing checked, or an unusable baseline
+  2  no verdict: bad usage, too little checked, or an unusable baseline
+
+Defaults come from [tool.rankguard] in the nearest pyproject.toml.
 """
 
 
@@ -38,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(commands)
     try:
         arguments = parser.parse_args(argv)
-        return int(arguments.handler(arguments))
+        return _handle(arguments)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return NO_VERDICT
@@ -48,6 +53,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
         return 130
+
+
+def _handle(arguments: argparse.Namespace) -> int:
+    """The file's settings become variables, so that they reach the command's processes too."""
+    defaults = project_defaults(Path.cwd())
+    for name, value in defaults.options.items():
+        if getattr(arguments, name, value) is None:
+            setattr(arguments, name, value)
+    os.environ.update(defaults.variables)
+    try:
+        return int(arguments.handler(arguments))
+    finally:
+        for variable in defaults.variables:
+            del os.environ[variable]
 
 
 def _fail(message: str) -> int:

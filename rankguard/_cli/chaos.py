@@ -22,12 +22,14 @@ from rankguard._cli.common import (
     show_progress,
     unwind_on_signals,
 )
-from rankguard._reporting.merge import CLEAN, FOUND, MergedFinding
-from rankguard._reporting.render import GREEN, RED, Line, finding_lines, write_lines
+from rankguard._reporting.gate import CLEAN, FOUND
+from rankguard._reporting.merge import MergedFinding
+from rankguard._reporting.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
 from rankguard._runs.runner import NoVerdict
 from rankguard._settings import load_settings
 from rankguard._text import plural, short_site
 
+_MOST_LEFT_OUT = 8
 _ADVICE = {
     "order_dependent": (
         "This is legitimate on a sound backend, where order is a contract. If it is intended, say"
@@ -44,6 +46,7 @@ _ADVICE = {
 _EPILOG = """\
 CMD runs several times, with deliberately wrong results: do not point it at anything precious.
 The search compares exit status and the values given to rankguard.observe, or stdout if none are.
+What differs between two plain runs, such as timings, is left out.
 
 examples:
   rankguard chaos -- torchrun --nproc-per-node 2 evaluate.py
@@ -89,7 +92,8 @@ def handle(arguments: argparse.Namespace) -> int:
             sites = list(map(dataclasses.asdict, verdicts))
             errors = [error.as_dict() for error in search.errors]
             result = {"seed": seed, "sites": sites, "errors": errors, "no_verdict": problem}
-            json.dump(result, file, indent=2)
+            json.dump(result | {"left_out": search.left_out}, file, indent=2)
+    write_lines(_left_out_lines(search.left_out), sys.stdout)
     write_lines(_lines(verdicts, conclude=not problem), sys.stdout)
     write_lines(_error_lines(search.errors), sys.stdout)
     if problem and not search.errors:
@@ -111,6 +115,15 @@ def _search(search: Search) -> tuple[list[SiteVerdict], str | None]:
     return verdicts, f"nothing was permuted, because {why}"
 
 
+def _left_out_lines(left_out: list[str]) -> Iterator[Line]:
+    if left_out:
+        yield YELLOW, "Not compared, because it differs between plain runs:"
+        yield from (f"  | {line}" for line in left_out[:_MOST_LEFT_OUT])
+        if len(left_out) > _MOST_LEFT_OUT:
+            yield f"  and {len(left_out) - _MOST_LEFT_OUT:,} more, which --json lists"
+        yield ""
+
+
 def _error_lines(errors: list[MergedFinding]) -> Iterator[Line]:
     if errors:
         yield (
@@ -129,6 +142,7 @@ def _lines(verdicts: list[SiteVerdict], conclude: bool) -> Iterator[Line]:
         yield from (f"  via {short_site(via)}" for via in site.via[:3])
         reason = site.reason[:1].upper() + site.reason[1:]
         yield f"  {reason}. {_ADVICE.get(site.verdict, '')}".rstrip()
+        yield from (f"    {line}" for line in site.changes)
         yield f"  replay: {site.replay}"
         yield ""
     if conclude:

@@ -30,10 +30,6 @@ def add_command_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_strict_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--strict", action="store_true", help="exit 1 for a warning too")
-
-
 def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
@@ -44,8 +40,8 @@ def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
 
 
 def open_if_named(path: str | None) -> AbstractContextManager[TextIO | None]:
-    """For a command's JSON. Open it before any run, so that a bad path costs none."""
-    return open(path, "w") if path else nullcontext()
+    """Open a command's output before any run, so that a bad path costs none."""
+    return open(path, "w", encoding="utf-8") if path else nullcontext()
 
 
 def show_progress(text: str) -> None:

@@ -23,7 +23,7 @@ from rankguard._cli.common import (
     unwind_on_signals,
 )
 from rankguard._finding import RESULT_KINDS
-from rankguard._reporting.merge import CLEAN, FOUND
+from rankguard._reporting.gate import CLEAN, FOUND
 from rankguard._reporting.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
 from rankguard._runs.runner import NoVerdict
 from rankguard._settings import load_settings
@@ -67,7 +67,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--ranks",
         type=_several,
-        required=True,
         metavar="N",
         help="how many ranks to compare with one; best a number that does not divide the dataset",
     )
@@ -90,6 +89,8 @@ def add_parser(commands: Any) -> None:
 
 def handle(arguments: argparse.Namespace) -> int:
     command = command_of(arguments)
+    if arguments.ranks is None:
+        raise UsageError("give --ranks N, the number of ranks to compare with one")
     if not any(_PLACEHOLDER in word for word in command):
         raise UsageError(
             f"the command has no {_PLACEHOLDER}: put it where the number of processes goes, as in"

@@ -14,7 +14,7 @@ from rankguard._cli.common import UsageError, unwind_on_signals
 from rankguard._doctor import DEFAULT_MAX_BYTES
 from rankguard._doctor.launch import examine_locally, is_part_of_a_job
 from rankguard._doctor.results import DoctorReport
-from rankguard._reporting.merge import CLEAN, FOUND, NO_VERDICT
+from rankguard._reporting.gate import CLEAN, FOUND, NO_VERDICT
 from rankguard._switch import disable
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}

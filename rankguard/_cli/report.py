@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from typing import Any
 
-from rankguard._cli.common import UsageError, add_strict_option
+from rankguard._cli.common import UsageError, open_if_named
+from rankguard._cli.gate import add_gate_options, gate_of, show
+from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge_path
-from rankguard._reporting.render import report_lines, write_lines
+from rankguard._settings import SYNTAX, load_setting
 from rankguard._text import first_few
 
 _EPILOG = """\
 examples:
   RANKGUARD=1 RANKGUARD_REPORT=reports torchrun --nproc-per-node 8 train.py
-  rankguard report reports
+  rankguard report reports --require-complete --min-verified 100 --html report.html
   rankguard report reports --json | jq '.findings[].site'
 """
 
@@ -28,18 +29,18 @@ def add_parser(commands: Any) -> None:
         epilog=_EPILOG,
     )
     parser.add_argument("path", metavar="DIR", help="a folder, searched to any depth, or one file")
-    parser.add_argument("--json", action="store_true", help="print JSON, for machines")
-    add_strict_option(parser)
+    parser.add_argument("--ignore", metavar="LIST", help=SYNTAX["ignore"].help)
+    add_gate_options(parser)
     parser.set_defaults(handler=handle)
 
 
 def handle(arguments: argparse.Namespace) -> int:
-    report = merge_path(arguments.path)
+    gate = gate_of(arguments)
+    report = merge_path(arguments.path, load_setting("ignore", vars(arguments)) or ())
     if not report.processes:
         skipped = first_few([f"{path} {damage}" for path, damage in report.damaged.items()])
         raise UsageError(f"no reports in {arguments.path}" + (f": {skipped}" if skipped else ""))
-    if arguments.json:
-        print(json.dumps(report.as_dict(), indent=2))
-    else:
-        write_lines(report_lines(report), sys.stdout)
-    return report.exit_status(arguments.strict)
+    outcome = judge(report, gate)
+    with open_if_named(gate.html) as page:
+        show(report, outcome, gate, sys.stdout, page)
+    return outcome.status

@@ -12,17 +12,18 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rankguard._cli.common import add_command_argument, add_strict_option, command_of
+from rankguard._cli.common import add_command_argument, command_of, open_if_named
+from rankguard._cli.gate import add_gate_options, gate_of, show
+from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge
 from rankguard._reporting.reader import read_reports, report_paths
-from rankguard._reporting.render import report_lines, write_lines
-from rankguard._settings import SYNTAX, load_settings, variable_for
+from rankguard._settings import SYNTAX, load_settings, option_for, variable_for
 
 _OPTIONS = {name: syntax for name, syntax in SYNTAX.items() if syntax.help}
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _EPILOG = """\
-Each option sets the RANKGUARD_* variable of the same name. The report goes to stderr. If CMD
-fails, its exit status is passed on. If nothing was checked, the status is 2.
+Each option sets the RANKGUARD_* variable of the same name. A text report goes to stderr, and
+any other to stdout. If CMD fails, its exit status is passed on. If nothing was checked, it is 2.
 
 examples:
   rankguard run -- torchrun --nproc-per-node 8 train.py
@@ -41,8 +42,8 @@ def add_parser(commands: Any) -> None:
     )
     for name, (_, metavar, text) in _OPTIONS.items():
         bare: dict[str, Any] = {"nargs": "?", "const": "1"} if metavar == "BOOL" else {}
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text, **bare)
-    add_strict_option(parser)
+        parser.add_argument(option_for(name), metavar=metavar, help=text, **bare)
+    add_gate_options(parser)
     add_command_argument(parser)
     parser.set_defaults(handler=handle)
 
@@ -50,22 +51,28 @@ def add_parser(commands: Any) -> None:
 def handle(arguments: argparse.Namespace) -> int:
     command = command_of(arguments)
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    settings = load_settings(given)
-    with tempfile.TemporaryDirectory(prefix="rankguard-") as scratch:
+    settings, gate = load_settings(given), gate_of(arguments)
+    with (
+        tempfile.TemporaryDirectory(prefix="rankguard-") as scratch,
+        open_if_named(gate.html) as page,
+    ):
         folder = settings.report or scratch
         os.makedirs(folder, exist_ok=True)
         earlier = set(report_paths(folder))  # Another run's files say nothing about this one.
         variables = {variable_for(name): value for name, value in given.items()}
         status = _run(command, variables | {"RANKGUARD": "1", "RANKGUARD_REPORT": folder})
         report = merge(read_reports(path for path in report_paths(folder) if path not in earlier))
-    write_lines(report_lines(report), sys.stderr)
+        outcome = judge(report, gate, status)
+        if gate.format != "text":
+            print()  # The command may have left a line open.
+        show(report, outcome, gate, sys.stderr, page)
     if not report.processes:
         print(
             "No process started torch.distributed under the guard. If CMD does use it, install"
             " rankguard for the Python that CMD runs.",
             file=sys.stderr,
         )
-    return status or report.exit_status(arguments.strict)
+    return outcome.status
 
 
 def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:

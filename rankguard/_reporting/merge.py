@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankguard._finding import Finding, identity_of
 from rankguard._reporting.post_mortem import find_mismatches
 from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
 from rankguard._reporting.report_file import FORMAT_VERSION, Record
-
-CLEAN, FOUND, NO_VERDICT = 0, 1, 2
+from rankguard._settings import is_ignored
+from rankguard._site import Site
 
 
 @dataclass
@@ -69,6 +69,7 @@ class MergedReport:
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
+    spoilt: list[str] = field(default_factory=list)  # Of those files, the ones that are reports.
 
     @property
     def verified(self) -> int:
@@ -90,10 +91,10 @@ class MergedReport:
     def chaos(self) -> Counter[str]:
         return sum((place.chaos for place in self.coverage), Counter[str]())
 
-    def exit_status(self, strict: bool) -> int:
-        if any(strict or finding.is_error for finding in self.findings):
-            return FOUND
-        return CLEAN if self.verified or self.paired else NO_VERDICT
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing was checked."""
+        return not (self.verified or self.paired)
 
     def as_dict(self) -> Record:
         return {
@@ -113,11 +114,12 @@ class MergedReport:
         }
 
 
-def merge_path(path: str) -> MergedReport:
-    return merge(read_reports(report_paths(path), may_be_pipes=not os.path.isdir(path)))
+def merge_path(path: str, ignore: Sequence[str] = ()) -> MergedReport:
+    return merge(read_reports(report_paths(path), may_be_pipes=not os.path.isdir(path)), ignore)
 
 
-def merge(reports: Iterable[ProcessReport]) -> MergedReport:
+def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> MergedReport:
+    """`ignore` adds to the rules that the job had."""
     merged = MergedReport()
     findings: dict[tuple[object, ...], MergedFinding] = {}
     coverage: dict[tuple[str, str], Coverage] = {}
@@ -128,13 +130,14 @@ def merge(reports: Iterable[ProcessReport]) -> MergedReport:
     for report in reports:
         if report.damage:
             merged.damaged[report.path] = report.damage
+        merged.spoilt += [report.path] * report.is_spoilt
         merged.processes += report.is_ours
         if report.header:
             ranks_by_world_size[report.header["world_size"]].add(report.header["rank"])
             if not report.ended:
                 unfinished.append(report.header)
         for record in report.findings:
-            _add_finding(findings, record)
+            _add_finding(findings, record, ignore)
             found_at.add(_call_of(record))
         for record in report.counters:
             _add_counters(coverage, record)
@@ -145,7 +148,7 @@ def merge(reports: Iterable[ProcessReport]) -> MergedReport:
             place.unpaired.update(record["unpaired"])
     for record in find_mismatches(unfinished):
         if _call_of(record) not in found_at:
-            _add_finding(findings, record)
+            _add_finding(findings, record, ignore)
 
     for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
@@ -170,7 +173,11 @@ def _call_of(finding: Record) -> str:
     return repr([finding.get(name) for name in ("kind", "group", "sequence")])
 
 
-def _add_finding(findings: dict[tuple[object, ...], MergedFinding], record: Record) -> None:
+def _add_finding(
+    findings: dict[tuple[object, ...], MergedFinding], record: Record, ignore: Sequence[str]
+) -> None:
+    if ignore and is_ignored(record["kind"], Site(record["site"], record.get("via")), ignore):
+        record = record | {"ignored": True}
     # Nodes may keep the same program and libraries in different folders.
     source, via = str(record.get("source") or ""), record.get("via")
     site = os.path.basename(record["site"]) if source else record["site"]

@@ -44,6 +44,7 @@ def find_mismatches(headers: Iterable[Record]) -> Iterator[Record]:
                 global_rank=rank,
                 host=header["host"],
                 time=header.get("started") or 0.0,
+                stack=call.lines,
             )
             rules = (header.get("settings") or {}).get("ignore") or ()
             marks = {"count": 1, "ignored": is_ignored(kind, call.site, map(str, rules))}

@@ -7,9 +7,10 @@ import filecmp
 import io
 import json
 import os
+import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from rankguard._reporting.report_file import DRAFT_SUFFIX, FORMAT_NAME, FORMAT_V
 from rankguard._text import byte_size, plural, ranges
 
 _SUFFIX = ".jsonl"
+_OUR_NAME = re.compile(r"rank\d+-.*-\d+-[0-9a-f]{8}")
 _NONE = type(None)
 # A folder may also hold the user's datasets, and a damaged file anything at all.
 _LONGEST_LINE = 16 << 20
@@ -45,6 +47,9 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "via": (str, _NONE),
         "recovered_ranks": (list, _NONE),
         "recovered_global_ranks": (list, _NONE),
+        "context": (dict, _NONE),
+        "stack": (list, _NONE),
+        "last_calls": (list, _NONE),
     },
     "counters": {
         "site": (str,),
@@ -59,6 +64,8 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "summary": {},
 }
 _FIELDS["stall"] = _FIELDS["finding"]
+_ROW = {"ranks": (str,), "state": (str,), "site": (str,), "calls": (list,)}
+_CELL = {"on": (str,), "number": (int,), "status": (str,), "call": (str,), "site": (str,)}
 
 
 class ReportError(Exception):
@@ -75,10 +82,17 @@ class ProcessReport:
     ended: bool = False
     records: int = 0
     damage: str | None = None
+    is_copy: bool = False
 
     @property
     def is_ours(self) -> bool:
         return bool(self.header or self.findings or self.counters or self.pairings)
+
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether some of a report is lost. A copy, or a file of the user's, loses nothing."""
+        is_report = self.is_ours or _OUR_NAME.match(os.path.basename(self.path))
+        return bool(self.damage and is_report and not self.is_copy)
 
 
 def report_paths(path: str) -> Iterator[str]:
@@ -117,7 +131,7 @@ def read_reports(paths: Iterable[str], may_be_pipes: bool = False) -> Iterator[P
                 continue
             earlier = namesakes[os.path.basename(path).partition(_SUFFIX)[0]]
             if original := next((o for o in earlier if filecmp.cmp(o, path, shallow=False)), None):
-                yield ProcessReport(path, damage=f"is a copy of {original}")
+                yield ProcessReport(path, damage=f"is a copy of {original}", is_copy=True)
                 continue
             with open(path, "rb") as file:
                 is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -179,7 +193,7 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
     report.records += 1
     if kind not in _FIELDS:
         return True  # A later release may add kinds of record.
-    if not all(isinstance(record.get(name), types) for name, types in _FIELDS[kind].items()):
+    if not _fits(record, _FIELDS[kind]):
         return False
     if kind == "header":
         if record["world_size"] > _LARGEST_JOB:
@@ -188,6 +202,10 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
             reports.append(ProcessReport(report.path))
         reports[-1].header = record
     elif kind in ("finding", "stall"):  # A stall that was never withdrawn is a `hang`.
+        for name, empty in (("context", dict), ("stack", list), ("last_calls", list)):
+            record[name] = record.get(name) or empty()  # 0.1.0 had none of these.
+        if not _has_sound_lists(record):
+            return False
         record["host"] = str(record.get("host") or (report.header or {}).get("host", "?"))
         report.findings.append(record)
     elif kind == "counters":
@@ -201,6 +219,24 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
     else:
         report.ended = True
     return True
+
+
+def _fits(record: object, fields: Mapping[str, tuple[type, ...]]) -> bool:
+    return isinstance(record, dict) and all(
+        isinstance(record.get(name), types) for name, types in fields.items()
+    )
+
+
+def _has_sound_lists(finding: Record) -> bool:
+    ranks = (finding.get("recovered_ranks") or []) + (finding.get("recovered_global_ranks") or [])
+    return (
+        {int, _NONE}.issuperset(map(type, ranks))
+        and all(isinstance(frame, str) for frame in finding["stack"])
+        and all(
+            _fits(row, _ROW) and all(_fits(cell, _CELL) for cell in row["calls"])
+            for row in finding["last_calls"]
+        )
+    )
 
 
 def _is_counts(counts: dict[str, Any]) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, TextIO
 
+from rankguard._finding import origin_lines
+from rankguard._reporting.gate import Outcome
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding, MergedReport
 from rankguard._reporting.summary import chaos_summary, pairing_summary, with_reasons
-from rankguard._text import first_few, indented, plural, printable, ranges, short_site
+from rankguard._text import first_few, indented, plural, printable, ranks_text, short_site
 
 RED, YELLOW, GREEN = "31", "33", "32"
 _PICTURE_SLOTS = 16
@@ -33,7 +35,11 @@ def write_lines(lines: Iterator[Line], stream: TextIO) -> None:
     stream.flush()
 
 
-def report_lines(report: MergedReport) -> Iterator[Line]:
+def text_of(line: Line) -> str:
+    return line[1] if isinstance(line, tuple) else line
+
+
+def report_lines(report: MergedReport, outcome: Outcome) -> Iterator[Line]:
     for finding in report.findings:
         yield from finding_lines(finding)
         yield ""
@@ -59,24 +65,26 @@ def report_lines(report: MergedReport) -> Iterator[Line]:
         first = finding.first
         times = plural(finding.count, "time")
         yield f"Ignored: {first['kind']} at {short_site(first['site'])}, {times}"
+    yield from ((YELLOW, caveat) for caveat in caveats(report))
+    yield from ((YELLOW, f"Not a pass: {shortfall}.") for shortfall in outcome.shortfalls)
+    yield verdict_line(report, outcome)
+
+
+def caveats(report: MergedReport) -> Iterator[str]:
     if chaos := report.chaos:
-        yield YELLOW, f"Chaos mode was on: {chaos_summary(chaos.pop(PERMUTED, 0), chaos)}."
+        yield f"Chaos mode was on: {chaos_summary(chaos.pop(PERMUTED, 0), chaos)}."
     if report.missing_ranks:
-        yield YELLOW, f"Missing: no report from {_ranks(report.missing_ranks)}."
+        yield f"Missing: no report from {ranks_text(report.missing_ranks)}."
     if report.unfinished_ranks:
         yield (
-            YELLOW,
-            (
-                f"Unfinished: {_ranks(report.unfinished_ranks)} ended without a summary (killed, or"
-                " still running), so the counts may be low."
-            ),
+            f"Unfinished: {ranks_text(report.unfinished_ranks)} ended without a summary (killed, or"
+            " still running), so the counts may be low."
         )
     for path, damage in report.damaged.items():
-        yield YELLOW, f"Skipped: {short_site(path)} {damage}."
-    yield verdict_line(report)
+        yield f"Skipped: {short_site(path)} {damage}."
 
 
-def verdict_line(report: MergedReport) -> Line:
+def verdict_line(report: MergedReport, outcome: Outcome) -> Line:
     errors = sum(finding.is_error for finding in report.findings)
     warnings = len(report.findings) - errors
     text = (
@@ -86,31 +94,37 @@ def verdict_line(report: MergedReport) -> Line:
     )
     if report.pairing:
         text += f"; {report.paired:,} paired, {report.unpaired.total():,} not paired"
-    if not (report.verified or report.paired or errors):
+    if report.is_empty and not errors:
         return YELLOW, text + ". Nothing was checked, so this is not a pass."
-    return RED if errors else YELLOW if warnings else GREEN, text
+    return RED if errors else YELLOW if warnings or outcome.shortfalls else GREEN, text
+
+
+def title_of(finding: MergedFinding) -> str:
+    first = finding.first
+    marks = "".join(f" [{mark}]" for mark in ("injected", "repaired") if first.get(mark))
+    return f"{first['kind']}{marks} in {first['op']}"
 
 
 def finding_lines(finding: MergedFinding) -> Iterator[Line]:
     first = finding.first
-    marks = "".join(f" [{mark}]" for mark in ("injected", "repaired") if first.get(mark))
-    title = f"{first['severity']}: {first['kind']}{marks} in {first['op']}"
-    yield RED if finding.is_error else YELLOW, f"{title} at {short_site(first['site'])}"
+    title = f"{first['severity']}: {title_of(finding)} at {short_site(first['site'])}"
+    yield RED if finding.is_error else YELLOW, title
     if first.get("source"):
         yield f"    {first['source']}"
     if first.get("via"):
         yield f"  via {short_site(first['via'])}"
     hosts = first_few(sorted(finding.hosts), separator=", ")
-    yield f"  {plural(finding.count, 'time')} on {_ranks(finding.ranks)} ({hosts})"
+    yield f"  {plural(finding.count, 'time')} on {ranks_text(finding.ranks)} ({hosts})"
     place = [f"global rank {first.get('global_rank')}"]
     place += [
         f"{n} {first[k]}" for n, k in (("group", "group"), ("call", "sequence")) if first.get(k)
     ]
-    yield f"  first at {_clock(first['time'])} ({', '.join(place)}):"
+    yield f"  first at {clock(first['time'])} ({', '.join(place)}):"
     yield from indented(first["detail"])
     if first["kind"] == "order_mismatch":
         yield from _picture(first.get("recovered_ranks") or [], first.get("recovered_global_ranks"))
     yield from indented(first["remedy"])
+    yield from origin_lines(first["context"], first["stack"])
 
 
 def _picture(ranks: list[Any], global_ranks: list[Any] | None) -> Iterator[str]:
@@ -129,11 +143,7 @@ def _picture(ranks: list[Any], global_ranks: list[Any] | None) -> Iterator[str]:
         yield f"    {name:<11}{cells}".rstrip()
 
 
-def _ranks(ranks: Any) -> str:
-    return f"rank{'s' * (len(ranks) != 1)} {ranges(ranks) or '?'}"
-
-
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     try:
         return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
     except (OSError, OverflowError, ValueError):

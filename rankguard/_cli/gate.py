@@ -1,0 +1,45 @@
+"""What `report` and `run` share: the gate's options, and the forms of a merged report."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import TextIO
+
+from rankguard._reporting.gate import Outcome
+from rankguard._reporting.github import workflow_commands
+from rankguard._reporting.merge import MergedReport
+from rankguard._reporting.page import page_of
+from rankguard._reporting.render import report_lines, write_lines
+from rankguard._settings import GATE_SYNTAX, Gate, load_gate, option_for
+
+
+def add_gate_options(parser: argparse.ArgumentParser) -> None:
+    options = parser.add_argument_group("the verdict, and its form")
+    for name, (_, metavar, text) in GATE_SYNTAX.items():
+        if metavar == "BOOL":
+            options.add_argument(option_for(name), action=argparse.BooleanOptionalAction, help=text)
+        else:
+            options.add_argument(option_for(name), metavar=metavar, help=text)
+    options.add_argument(
+        "--json", dest="format", action="store_const", const="json", help="as --format json"
+    )
+
+
+def gate_of(arguments: argparse.Namespace) -> Gate:
+    return load_gate({name: getattr(arguments, name) for name in GATE_SYNTAX})
+
+
+def show(
+    report: MergedReport, outcome: Outcome, gate: Gate, text: TextIO, page: TextIO | None
+) -> None:
+    """Text goes to `text`, and what machines read to stdout."""
+    if page is not None:  # First, so that it is whole under `| head`.
+        page.write(page_of(report, outcome))
+    if gate.format == "json":
+        print(json.dumps(report.as_dict() | vars(outcome), indent=2))
+    elif gate.format == "github":
+        write_lines(workflow_commands(report, outcome), sys.stdout)
+    else:
+        write_lines(report_lines(report, outcome), text)

@@ -1,0 +1,45 @@
+"""A merged report as the workflow commands of GitHub Actions, which become annotations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from rankguard._reporting.gate import Outcome
+from rankguard._reporting.merge import MergedFinding, MergedReport
+from rankguard._reporting.render import caveats, finding_lines, text_of, title_of, verdict_line
+from rankguard._text import printable
+
+_IN_A_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
+_IN_A_PROPERTY = _IN_A_MESSAGE | {":": "%3A", ",": "%2C"}
+
+
+def workflow_commands(report: MergedReport, outcome: Outcome) -> Iterator[str]:
+    """Users' text is only ever inside a command, where the runner cannot take it for another."""
+    for finding in report.findings:
+        level = "error" if finding.is_error else "warning"
+        message = "\n".join(printable(text_of(line)) for line in finding_lines(finding))
+        yield _command(level, message, **_place(finding), title=f"rankguard: {title_of(finding)}")
+    if notes := list(map(printable, caveats(report))):
+        yield _command("notice", "\n".join(notes), title="rankguard: this report has gaps")
+    nothing = ["nothing was checked"] * (report.is_empty and not report.findings)
+    if shortfalls := [*map(printable, outcome.shortfalls), *nothing]:
+        yield _command("error", "\n".join(shortfalls), title="rankguard: not a pass")
+    yield text_of(verdict_line(report, outcome))
+
+
+def _place(finding: MergedFinding) -> dict[str, str]:
+    """GitHub finds a file by its path within the checkout."""
+    path, _, line = finding.first["site"].rpartition(":")
+    if not line.isdecimal():
+        return {}
+    root = os.environ.get("GITHUB_WORKSPACE") or os.getcwd()
+    for folder in (root, os.path.realpath(root)):
+        path = path.removeprefix(os.path.join(folder, ""))
+    return {"file": path, "line": line}
+
+
+def _command(level: str, message: str, **properties: str) -> str:
+    escapes = str.maketrans(_IN_A_PROPERTY)
+    pairs = ",".join(f"{name}={value.translate(escapes)}" for name, value in properties.items())
+    return f"::{level} {pairs}::{message.translate(str.maketrans(_IN_A_MESSAGE))}"
