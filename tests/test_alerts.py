@@ -4,9 +4,11 @@ import collections
 import enum
 import json
 import logging
+import logging.handlers
 import os
 import pathlib
 import pickle
+import queue
 import threading
 import time
 import weakref
@@ -215,6 +217,18 @@ def test_a_log_record_has_its_finding_and_the_hosts_processors_see_the_calls_con
     assert [rank.value[1] for rank in ranks] == [{"step": 42}] * 2
     [(finding, step)] = [pair for rank in ranks for pair in rank.value[0]]
     assert (step, finding in ranks[finding.rank].findings) == (41, True)
+
+
+def test_a_record_keeps_its_finding_through_a_queue_and_suits_a_formatter_that_dumps_it_whole():
+    def program(rank):
+        logging.root.addHandler(logging.handlers.QueueHandler(records := queue.Queue()))
+        routes.flat(payload(rank))
+        rankguard.flush()
+        return records.get_nowait()
+
+    rank = run_job(program, 3, fault="large")[1]
+    assert rank.value.finding == rank.findings[0]
+    assert json.loads(json.dumps(vars(rank.value)))["msg"] == str(rank.findings[0])
 
 
 def test_a_callback_gets_each_new_finding_on_each_rank_but_no_repeat_and_none_ignored():

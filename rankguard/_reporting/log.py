@@ -9,7 +9,6 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from rankguard._finding import Finding, origin_lines
@@ -63,30 +62,30 @@ def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.WARNING)
     _this_thread.has_logged = False
-    getattr(_bound_logger(), level)(event, message=message, **fields)
+    text = _render(level, {"event": event, "message": message, **fields})
+    if _logger.isEnabledFor(number := logging.ERROR if level == "error" else logging.WARNING):
+        _logger.handle(_FindingRecord.of(number, text, fields.get("finding")))
     # Jobs often call `logging.disable` on all ranks but one, and another thread may just now have
     # run `dictConfig`.
     is_disabled = _logger.disabled or _logger.manager.disable >= logging.WARNING
     if is_disabled and not _this_thread.has_logged:
-        _write(_render(level, {"event": event, "message": message, **fields}))
+        _write(text)
 
 
-@cache
-def _bound_logger() -> Any:
-    import structlog
+class _FindingRecord(logging.LogRecord):
+    """`finding` is a slot, because formatters such as Ray's give all of `__dict__` to `json`."""
 
-    # Every part is explicit, so that the host's `structlog.configure` changes nothing.
-    return structlog.wrap_logger(
-        _logger,
-        processors=[_as_log_record],
-        wrapper_class=structlog.stdlib.BoundLogger,
-        context_class=dict,
-        cache_logger_on_first_use=False,
-    ).bind()
+    __slots__ = ("finding",)
+    finding: Finding | None
 
-
-def _as_log_record(logger: object, level: str, entry: Any) -> dict[str, Any]:
-    return {"msg": _render(level, entry), "extra": {"finding": entry.get("finding")}}
+    @classmethod
+    def of(cls, level: int, text: str, found: Finding | None) -> _FindingRecord:
+        record = cls.__new__(cls)
+        # The host's factory may add fields that its format needs.
+        plain = _logger.makeRecord(_logger.name, level, __file__, 0, text, (), None)
+        vars(record).update(vars(plain))
+        record.finding = found
+        return record
 
 
 def _render(level: str, entry: dict[str, Any]) -> str:
