@@ -31,9 +31,10 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 @contextmanager
 def label(name: object) -> Iterator[None]:
-    """Collectives inside must pair with collectives under the same label on the other ranks.
+    """This thread's collectives inside must pair with those under the same label on other ranks.
 
-    The label is `str(name)`. Nested labels join with a slash.
+    The label is `str(name)`. Nested labels join with a slash. Sends, receives and rankguard's own
+    gathers have none.
     """
     outer = current_label.get()
     with holding(current_label, f"{outer}/{name}" if outer else str(name)):

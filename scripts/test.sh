@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Lints, type-checks and tests. Arguments go to pytest.
-# With LIBRARIES=1 it also installs, and tests under, accelerate, torchmetrics, transformers and
-# Triton, which are large.
+# With LIBRARIES=1 it also installs, and tests under, Triton and the frameworks of the recipes,
+# which are large.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh

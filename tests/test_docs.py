@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import rankguard
 from rankguard import _reasons
 from rankguard._cli import main
 from rankguard._finding import KINDS
+from rankguard._settings import GATE_SYNTAX, variable_for
 from tests import routes
 from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
 from tests.versions import REDUCE_OP_IS_VISIBLE
@@ -55,6 +57,23 @@ def test_the_examples_hold(name, tmp_path):
     assert_clean(run_examples(page(name), tmp_path), None)
 
 
+def test_the_example_of_a_findings_context_holds(tmp_path):
+    assert run_examples(page("alerts.md"), tmp_path)[0].kinds == ["label_mismatch"]
+
+
+def test_the_commands_and_the_file_for_ci_pass_a_sound_job(tmp_path):
+    text = page("ci.md")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
+    commands = re.findall(r"^(?:- run: )?(rankguard run .*) -- torchrun .* (\S+)$", text, re.M)
+    assert len(commands) == 2
+    for words, program in commands:
+        command = sys.executable, "-m", *words.split(), "--", *torchrun(2), program
+        result = run_command(*command, cwd=tmp_path)
+        assert (result.returncode, "::" in result.stdout) == (0, False), result.stderr
+    assert "6 calls verified" in (tmp_path / "rankguard.html").read_text()
+
+
 def test_the_sample_report_is_real_output(capsys):
     main(["report", str(ROOT / "tests" / "data" / "report-v1")])
     shown = page("reports.md").split("report tests/data/report-v1\n")[1].split("```")[0]
@@ -68,16 +87,18 @@ def test_every_reason_setting_and_name_is_documented():
         f"`RANKGUARD_{name.upper()}`" for name in inspect.signature(rankguard.enable).parameters
     ]
     assert [name for name in settings if name not in page("settings.md")] == []
+    assert [name for name in GATE_SYNTAX if variable_for(name) not in page("ci.md")] == []
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in rankguard.__all__ if name not in manual] == []
 
 
 def test_every_link_leads_somewhere():
-    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for path in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
             text = (path.parent / (target or path.name)).read_text()
             headings = [
-                h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+                re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-")
+                for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
             ]
             assert not anchor or anchor in headings, f"{path.name}: {target}#{anchor}"
 
