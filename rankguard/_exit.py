@@ -44,3 +44,12 @@ def exit_with_failure() -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
     os._exit(1)
+
+
+def is_ending_in_failure() -> bool:
+    """From an exit handler, whether an exception ends the process. `sys.exit(1)` may not show."""
+    if multiprocessing.parent_process() is not None:  # Its finalizers run in a `finally`.
+        error = sys.exc_info()[1]
+        return bool(error.code) if isinstance(error, SystemExit) else error is not None
+    trace = getattr(sys, "last_traceback", None)  # pytest and shells leave theirs here too.
+    return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")

@@ -85,9 +85,10 @@ def _defaults_from(table: dict[str, Any], path: Path) -> Defaults:
 
 def _as_variable(source: str, value: Any, syntax: Syntax, folder: Path) -> str:
     types, wording = _TYPES.get(syntax.metavar, ((str,), "a string"))
-    may_be_off = value is False and syntax.metavar in (*_PATHS, "MODE")
+    if syntax.metavar == "MODE" or (syntax.metavar in _PATHS and value is False):
+        types += (bool,)
     items = value if isinstance(value, list) else []
-    if not (type(value) in types or may_be_off) or not all(type(item) is str for item in items):
+    if type(value) not in types or not all(type(item) is str for item in items):
         raise SettingsError(f"{source} is {value!r}, but takes {wording}")
     text = ",".join(items) if isinstance(value, list) else str(value).strip()
     if syntax.metavar in _PATHS and text and not is_off(text):

@@ -159,6 +159,9 @@ def load_setting(name: str, given: Mapping[str, object], called: str | None = No
 
 
 def load_gate(options: Mapping[str, object]) -> Gate:
+    for name, value in options.items():
+        if value == "":  # As from a variable that CI forgot to set. It must not open the gate.
+            raise SettingsError(f"{option_for(name)} is empty")
     values = {name: load_setting(name, options, option_for(name)) for name in GATE_SYNTAX}
     return Gate(**{name: value for name, value in values.items() if value is not None})
 

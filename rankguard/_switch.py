@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankguard._exit import after_other_threads, exit_with_failure
+from rankguard._exit import after_other_threads, exit_with_failure, is_ending_in_failure
 from rankguard._finding import Finding
 from rankguard._reporting import log
-from rankguard._reporting.callbacks import AT_EXIT, Callback
+from rankguard._reporting.callbacks import Callback
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.ledger import Stats
 from rankguard._reporting.reporter import reporter
@@ -227,10 +227,11 @@ def _register_worker_exit() -> None:
 
 def _at_exit() -> None:
     with log_internal_errors:
+        reporter.has_crashed = is_ending_in_failure()
         if _lifecycle is not None:
             _lifecycle.process_exiting()
         reporter.summarise()
-        reporter.callbacks.wait(AT_EXIT)
+        reporter.callbacks.finish()
     if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")
         exit_with_failure()

@@ -49,11 +49,13 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         f"{_MARKER}(*kinds): the test must cause these rankguard findings, which do not fail it",
     )
+    options = {name: config.getoption(f"rankguard_{name}", None) for name in GATE_SYNTAX}
     if switched_off():
+        if any(options.values()):
+            raise pytest.UsageError("RANKGUARD=0 keeps the guard off, so its gate cannot be met")
         return
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
-    options = {name: config.getoption(f"rankguard_{name}", None) for name in GATE_SYNTAX}
     try:
         for name, value in project_defaults(config.rootpath).variables.items():
             environment.setenv(name, value)

@@ -119,7 +119,7 @@ class Rank:
         self.log += [f"{problem.kind}: {problem.detail}"] * logs
         return True
 
-    def open_stall(self, problem, launched, state, threads, notice):
+    def open_stall(self, problem, launched, state, threads, notice, is_doomed):
         self.stall = problem
         self.log += [f"{notice}: {problem.detail}"] * bool(notice)
         return True

@@ -9,6 +9,7 @@ import os
 import pathlib
 import pickle
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -25,7 +26,17 @@ from structlog.contextvars import bind_contextvars, bound_contextvars, clear_con
 import rankguard
 from rankguard._log_context import copy_log_context, decode_log_context
 from tests import routes
-from tests.jobs import DEEP, RAISE, await_condition, log_of, report_on, run_job
+from tests.jobs import (
+    DEEP,
+    RAISE,
+    await_condition,
+    log_of,
+    report_on,
+    run_command,
+    run_job,
+    torchrun,
+    write_program,
+)
 from tests.routes import payload
 
 BATCHED = RAISE | {"RANKGUARD_BATCH": "1000"}
@@ -250,6 +261,78 @@ def test_a_callback_gets_each_new_finding_on_each_rank_but_no_repeat_and_none_ig
         firsts = [rank.findings[0], rank.findings[-1]]
         assert [finding.kind for finding in firsts] == ["order_mismatch", "label_mismatch"]
         assert rank.value == (firsts, firsts, 1)
+
+
+def test_a_hopeless_wait_reaches_the_callback_while_the_job_hangs():
+    def program(rank):
+        rankguard.on_finding(lambda finding: print("paged for", finding.kind, file=sys.stderr))
+        dist.recv(torch.ones(1), 1 - rank)
+
+    ranks = run_job(program, env={"RANKGUARD_STALL": "0.5"}, until="paged", linger=1.5)
+    assert [rank.stderr.count("paged for hang") for rank in ranks] == [1, 1]
+
+
+def test_a_rank_that_is_only_slow_pages_nobody():
+    def program(rank):
+        rankguard.on_finding((seen := []).append)
+        time.sleep(3 * rank)
+        dist.barrier()
+        rankguard.flush()
+        return seen
+
+    ranks = run_job(program, env={"RANKGUARD_STALL": "0.5"})
+    assert ("rankguard: stall" in log_of(ranks), [r.value for r in ranks]) == (True, [[], []])
+
+
+def test_a_callback_that_changes_its_finding_and_logs_disturbs_no_report_and_no_join(tmp_path):
+    def program(rank):
+        running, release = threading.Event(), threading.Event()
+
+        @rankguard.on_finding
+        def page(finding):
+            finding.context["at"] = object()
+            logging.warning("paging")
+            running.set()
+            release.wait()
+
+        routes.flat(payload(rank))
+        running.wait()
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+        release.set()
+
+    run_job(program, 3, fault="large", env={"RANKGUARD_REPORT": str(tmp_path)})
+    merged = report_on(tmp_path)[1]
+    assert (merged["verified"], merged["findings"][0]["context"]) == (3, {})
+
+
+def test_a_callback_that_is_busy_in_torch_at_exit_does_not_abort_the_process(tmp_path):
+    source = """
+        import torch, torch.distributed as dist, rankguard
+
+        @rankguard.on_finding
+        def grind(finding):
+            while True:
+                torch.ones(200, 200) @ torch.ones(200, 200)
+
+        dist.init_process_group("gloo")
+        dist.new_group([1, 0])
+        dist.destroy_process_group()
+    """
+    result = run_command(*torchrun(2), write_program(tmp_path, source))
+    assert (result.returncode, "group_order" in result.stderr) == (0, True), result.stderr
+
+
+def test_a_record_is_of_the_class_that_the_hosts_factory_makes():
+    class Record(logging.LogRecord):
+        team = property(lambda self: "vision")
+
+    def program(rank):
+        logging.setLogRecordFactory(Record)
+        logging.getLogger("rankguard").addFilter(lambda record: record.team == "vision")
+        routes.flat(payload(rank))
+
+    assert "rankguard: order_mismatch" in run_job(program, 3, fault="large")[1].stderr
 
 
 def fail(finding):

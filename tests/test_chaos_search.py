@@ -278,6 +278,38 @@ def test_only_what_differs_between_the_baselines_is_left_out(first, second, alik
     assert (shown[-1], len(shown) <= 2) == (f"+ {changed.splitlines()[-1]}", True)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "third", "differs"),
+    [
+        ("acc 0.900000001", "acc 0.900000002", "acc 0.3", True),
+        (
+            "sentiment 0.9 runtime 1.1",
+            "sentiment 0.9 runtime 1.2",
+            "sentiment 0.3 runtime 1.1",
+            True,
+        ),
+        ("f1:91.25 took 1.1", "f1:91.25 took 1.2", "f1:30.00 took 1.1", True),
+        ("in 1.1 seconds: 0.9", "in 1.2 seconds: 0.9", "in 1.1 seconds: 0.3", True),
+        ("top1 0.9\np50 3.1", "top1 0.9\np50 3.2", "top1 0.3\np50 3.1", True),
+        ("run calm-owl: acc 0.9", "run red-fox: acc 0.9", "run shy-cat: acc 0.3", True),
+        ("run calm-owl: acc 0.9", "run red-fox: acc 0.9", "run shy-cat: acc 0.9", False),
+        ("took 2s, or 0:00:02", "took 2s, or 0:00:02", "took 3s, or 0:00:03", False),
+        ("took 910 ms", "took 950 ms", "took 1.02 s", False),
+        ("speed 1.1 it/s", "speed 1.2 it/s", "speed 1.1 s/it", False),
+        ("job 1fa2 has 3", "job 9c0b has 3", "job face has 3", False),
+        ("job 1fa2 has 3", "job 9c0b has 3", "job face has 4", True),
+    ],
+)
+def test_results_that_look_like_noise_and_noise_that_looks_steady(first, second, third, differs):
+    baseline = Baseline([printing(first), printing(second)], None)
+    assert bool(baseline.change_in(printing(third))) == differs
+
+
+def test_a_steady_epoch_is_no_result_beside_an_accuracy_that_varies():
+    runs = [printing(f"world size 3\n{{'accuracy': {x}, 'epoch': 1.0}}") for x in (0.4, 0.5)]
+    assert not Baseline(runs, None).leaves_a_result
+
+
 def test_a_timing_among_observed_metrics_is_left_out_and_the_rest_is_shown():
     runs = [observing({"accuracy": 0.5, "runtime": seconds}) for seconds in (1.0, 2.0, 3.0)]
     baseline = Baseline(runs[:2], None)
@@ -302,7 +334,7 @@ def test_a_program_that_prints_timings_gets_verdicts_and_the_lines_that_changed(
             mine = torch.ones(1) * rank
             dist.all_gather(terms := slots(mine), mine)  # sum
             dist.all_gather(positional := slots(mine), mine)  # positional
-            print({"total": sum(terms).item(), "runtime": time.time()})
+            print({"total": sum(terms).item(), "runtime": time.time() % 1})
             print(f"process {os.getpid()}: first {positional[0].item()}")
         """,
         size=2,

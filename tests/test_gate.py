@@ -114,7 +114,13 @@ def test_only_verified_calls_count_toward_the_minimum_and_a_finding_comes_first(
 
 
 @pytest.mark.parametrize(
-    "words", [("--min-verified", "-1"), ("--min-verified", "1e3"), ("--format", "xml")]
+    "words",
+    [
+        ("--min-verified", "-1"),
+        ("--min-verified", "1e3"),
+        ("--min-verified", ""),
+        ("--format", "xml"),
+    ],
 )
 def test_a_bad_option_is_named_before_the_command_runs(words, folder, cli):
     status, text = cli("run", *words, "--", "touch", "ran")
@@ -264,5 +270,53 @@ def test_run_gives_json_on_stdout_and_passes_on_a_failure(capsys):
 
 
 def test_a_page_that_cannot_be_written_costs_no_run(folder, cli):
-    status, text = cli("run", "--html", "missing/page.html", "--", "touch", "ran")
-    assert (status, "missing/page.html" in text, os.path.exists("ran")) == (2, True, False)
+    status, text = cli("run", "--html", folder, "--", "touch", "ran")
+    assert (status, str(folder) in text, os.path.exists("ran")) == (2, True, False)
+
+
+def test_no_reports_leave_no_earlier_pass_standing(folder, cli):
+    options = "--html", "new/page.html", "--format", "github"
+    assert cli("report", folder, *options)[0] == 0
+    shutil.rmtree(folder)
+    folder.mkdir()
+    status, output = cli("report", folder, *options)
+    assert (status, commands_in(output)[0][::2]) == (2, ("error", "nothing was checked"))
+    assert "not a pass" in (folder.parent / "new" / "page.html").read_text()
+
+
+def test_one_jobs_files_do_not_make_up_for_anothers(folder):
+    run_job(clean_job, env={"RANKGUARD_REPORT": str(folder)})
+    assert report_on(folder, "--require-complete")[0] == 0
+    file_of(folder, 1).unlink()
+    status, merged = report_on(folder, "--require-complete")
+    assert (status, merged["missing_ranks"]) == (2, [1])
+
+
+ENDINGS = """
+    import os, sys, torch, torch.distributed as dist
+    from tests.forking import launch
+
+    def main(rank):
+        try:
+            dist.barrier()
+            {ending}
+        finally:
+            dist.destroy_process_group()
+
+    if sys.argv[1] == "worker":
+        launch(main, 1)
+    else:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        main(0)
+"""
+
+
+@pytest.mark.parametrize("process", ["main", "worker"])
+@pytest.mark.parametrize(("ending", "crashed"), [("1 / 0", [0]), ("sys.exit(0)", [])])
+def test_a_rank_that_dies_of_an_exception_is_incomplete(process, ending, crashed, tmp_path):
+    program = write_program(tmp_path, ENDINGS.format(ending=ending))
+    env = {"RANKGUARD": "1", "RANKGUARD_REPORT": str(tmp_path)}
+    run_command(sys.executable, program, process, env=env)
+    assert report_on(tmp_path)[0] == 0
+    status, merged = report_on(tmp_path, "--require-complete")
+    assert (status, merged["crashed_ranks"]) == (2 * bool(crashed), crashed)

@@ -554,6 +554,8 @@ def test_a_rank_that_switches_off_one_call_early_is_missed_at_that_call(early):
             rankguard.disable()
         work.wait()
         dist.broadcast(ones(1), 0)
+        rankguard.flush()
+        dist.barrier()  # With no guard, rank 0 would take the store away at once.
 
     (finding,) = run_job(program)[1 - early].findings
     assert (finding.kind, finding.op) == ("guard_inactive", "broadcast")

@@ -235,3 +235,10 @@ def test_a_mistake_in_the_project_file_stops_the_session(small_suite, pytester):
     result = small_suite()
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert "'strikt'. Did you mean strict?" in result.stderr.str()
+
+
+def test_a_gate_cannot_pass_with_no_job_or_no_guard(small_suite, pytester, monkeypatch):
+    pytester.makepyfile(test_nothing="def test_nothing(): pass")
+    assert small_suite("test_nothing.py", "--rankguard-require-complete").ret == 1
+    monkeypatch.setenv("RANKGUARD", "0")
+    assert small_suite("test_nothing.py", "--rankguard-min-verified=1").ret == 4

@@ -17,7 +17,7 @@ OFFLINE = {
     "WANDB_ERROR_REPORTING": "false",
     "DS_ACCELERATOR": "cpu",
 }
-# Its packages, its launcher, and the context and the `via` of its first finding in a drill.
+# Its packages, its launcher, and the context and the `via` of its loop's first finding in a drill.
 FRAMEWORKS = {
     "trainer": (["transformers", "accelerate"], torchrun(2), {"step": 2}, "operations.py"),
     "accelerate": (["accelerate"], torchrun(2), {"batch": 0}, "operations.py"),
@@ -58,7 +58,7 @@ def test_a_drill_shows_a_recipes_step_and_the_frameworks_line(name, tmp_path):
     env = {"RANKGUARD_CHAOS": "drill", "RANKGUARD_CHAOS_SITES": spared}
     status, merged = run_recipe(name, tmp_path, env)
     context, via = FRAMEWORKS[name][2:]
-    first = merged["findings"][0]
+    first = next(f for f in merged["findings"] if "initialize(" not in f["source"])
     assert (status, first["context"]) == (1, context)
     assert (first["via"] and first["via"].rpartition("/")[2].partition(":")[0]) == via
     if name == "metrics":

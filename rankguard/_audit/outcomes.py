@@ -44,6 +44,7 @@ class Outcomes(Protocol):
         state: GroupState,
         threads: Collection[int],
         notice: str | None,
+        is_doomed: bool,
     ) -> bool:
         """Keep the `hang` that it would be until a wait of `threads` returns, and log any `notice`.
 

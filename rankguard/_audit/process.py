@@ -67,11 +67,15 @@ class Process:
         state: GroupState,
         threads: Collection[int],
         notice: str | None,
+        is_doomed: bool,
     ) -> bool:
         if reporter.settings.ignores(problem.kind, launched.call.site):
             return False
         finding = _finding(problem, launched, state)
         reporter.set_stall(finding, threads)
+        if is_doomed:
+            with log_internal_errors:
+                reporter.callbacks.send(finding)
         if notice is not None:
             with log_internal_errors:
                 log.stall(notice, replace(finding, kind="stall", severity="warning"))

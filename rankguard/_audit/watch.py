@@ -268,7 +268,7 @@ class Watch:
             fate = "the job cannot go on" if ruling.is_doomed else "so far it is no error"
             notice = f"stall of {round(now - began, 1):g} s; {fate}"
         stands = self._outcomes.open_stall(
-            ruling.problem, ruling.launched, member.state, waits, notice
+            ruling.problem, ruling.launched, member.state, waits, notice, ruling.is_doomed
         )
         stall.was_logged = (stands and ruling.speaks) or bool(
             self._stall and self._stall.was_logged

@@ -42,7 +42,8 @@ class Baseline:
         self._printed = printed[0]
         streams = dict.fromkeys(stream for run in printed for stream in run)
         self._noise = {
-            name: Noise([run.get(name, []) for run in printed], name == _STDOUT) for name in streams
+            name: Noise([run.get(name, []) for run in printed], tolerance, name == _STDOUT)
+            for name in streams
         }
 
     @property
@@ -58,6 +59,8 @@ class Baseline:
         if self._observed or self._unsteady:
             return not self._observed.keys() <= set(self._unsteady)
         noises = self._noise.values()
+        if any(noise.hides_a_result for noise in noises):
+            return False
         return any(n.leaves_a_result for n in noises) or all(n.is_only_time for n in noises)
 
     def change_in(self, run: Run) -> Change | None:
@@ -81,7 +84,7 @@ class Baseline:
         return None
 
     def _changed_lines(self, stream: str, lines: list[str]) -> list[tuple[str | None, str | None]]:
-        noise = self._noise.get(stream) or Noise([])
+        noise = self._noise.get(stream) or Noise([], None)
         old, new = (list(noise.without(side)) for side in (self._printed.get(stream, []), lines))
         if stream == _STDOUT:  # Many processes share it.
             old, new = sorted(old), sorted(new)

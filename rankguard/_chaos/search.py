@@ -68,7 +68,7 @@ class Search:
             guilty = minimal_subset(self._candidates, lambda spared: not self._effect(spared))
         if not guilty and not self._baseline.leaves_a_result:
             raise NoVerdict(
-                f"{_NONDETERMINISTIC}: no result was the same in its plain runs. {_SEED_IT}"
+                f"{_NONDETERMINISTIC}: its results differ between plain runs. {_SEED_IT}"
             )
         return [self._verdict(site, counts, guilty) for site, counts in outcomes.items()]
 

@@ -31,12 +31,13 @@ def gate_of(arguments: argparse.Namespace) -> Gate:
     return load_gate({name: getattr(arguments, name) for name in GATE_SYNTAX})
 
 
-def show(
-    report: MergedReport, outcome: Outcome, gate: Gate, text: TextIO, page: TextIO | None
-) -> None:
+def write_page(report: MergedReport, outcome: Outcome, file: TextIO | None) -> None:
+    if file is not None:
+        file.write(page_of(report, outcome))
+
+
+def show(report: MergedReport, outcome: Outcome, gate: Gate, text: TextIO) -> None:
     """Text goes to `text`, and what machines read to stdout."""
-    if page is not None:  # First, so that it is whole under `| head`.
-        page.write(page_of(report, outcome))
     if gate.format == "json":
         print(json.dumps(report.as_dict() | vars(outcome), indent=2))
     elif gate.format == "github":

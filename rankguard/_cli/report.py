@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rankguard._cli.common import UsageError, open_if_named
-from rankguard._cli.gate import add_gate_options, gate_of, show
+from rankguard._cli.gate import add_gate_options, gate_of, show, write_page
 from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge_path
 from rankguard._settings import SYNTAX, load_setting
@@ -37,10 +37,12 @@ def add_parser(commands: Any) -> None:
 def handle(arguments: argparse.Namespace) -> int:
     gate = gate_of(arguments)
     report = merge_path(arguments.path, load_setting("ignore", vars(arguments)) or ())
+    outcome = judge(report, gate)
+    with open_if_named(gate.html) as page:  # In any case, or an earlier page would still say pass.
+        write_page(report, outcome, page)
+    if report.processes or gate.format == "github":
+        show(report, outcome, gate, sys.stdout)
     if not report.processes:
         skipped = first_few([f"{path} {damage}" for path, damage in report.damaged.items()])
         raise UsageError(f"no reports in {arguments.path}" + (f": {skipped}" if skipped else ""))
-    outcome = judge(report, gate)
-    with open_if_named(gate.html) as page:
-        show(report, outcome, gate, sys.stdout, page)
     return outcome.status

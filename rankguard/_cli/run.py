@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rankguard._cli.common import add_command_argument, command_of, open_if_named
-from rankguard._cli.gate import add_gate_options, gate_of, show
+from rankguard._cli.gate import add_gate_options, gate_of, show, write_page
 from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge
 from rankguard._reporting.reader import read_reports, report_paths
@@ -63,9 +63,10 @@ def handle(arguments: argparse.Namespace) -> int:
         status = _run(command, variables | {"RANKGUARD": "1", "RANKGUARD_REPORT": folder})
         report = merge(read_reports(path for path in report_paths(folder) if path not in earlier))
         outcome = judge(report, gate, status)
-        if gate.format != "text":
-            print()  # The command may have left a line open.
-        show(report, outcome, gate, sys.stderr, page)
+        write_page(report, outcome, page)
+    if gate.format != "text":
+        print()  # The command may have left a line open.
+    show(report, outcome, gate, sys.stderr)
     if not report.processes:
         print(
             "No process started torch.distributed under the guard. If CMD does use it, install"

@@ -27,6 +27,7 @@ _BYSTANDERS = (
     "mlflow",
     "multiprocessing",
     "rankguard._audit",
+    "rankguard._reporting.callbacks",
     "sentry_sdk",
     "tensorboard",
     "tensorboardX",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import copy
+import ctypes
 import inspect
 import threading
 import time
@@ -12,15 +14,16 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from rankguard._finding import Finding
+from rankguard._finding import Finding, identity_of
 from rankguard._reporting import log
-from rankguard._threads import stay_unlisted
+from rankguard._threads import passed_over_by_joins
 
 Callback = Callable[[Finding], object]
 
 # How long after a finding was made the program may be kept waiting for its delivery.
 BRIEFLY, AT_EXIT = 0.5, 5.0
 _MOST_WAITING = 1000
+_STOP_SECONDS = 2.0
 
 
 class _Courier:
@@ -30,13 +33,13 @@ class _Courier:
         self._callback = callback
         self._queue: SimpleQueue[tuple[Finding, threading.Event]] = SimpleQueue()
         self._undelivered: deque[tuple[float, threading.Event]] = deque()
-        self._has_failed = False
+        self._has_failed = self._is_stopped = False
         self.thread = _thread.start_new_thread(self._run, ())
 
     def send(self, finding: Finding) -> None:
         if len(self._undelivered) < _MOST_WAITING:
             self._undelivered.append((time.monotonic(), done := threading.Event()))
-            self._queue.put((finding, done))
+            self._queue.put((copy.deepcopy(finding), done))  # It may change the context.
 
     def wait(self, seconds: float) -> None:
         undelivered = list(self._undelivered)
@@ -44,14 +47,23 @@ class _Courier:
             if not done.wait(max(undelivered[0][0] + seconds - time.monotonic(), 0)):
                 return
 
+    def stop(self) -> None:
+        """Python aborts if it ends while a thread is inside torch, so cut a callback short."""
+        undelivered = list(self._undelivered)
+        if undelivered:
+            self._is_stopped = self._has_failed = True
+            thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(SystemExit)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+            undelivered[0][1].wait(_STOP_SECONDS)
+
     def _run(self) -> None:
-        while True:
+        while not self._is_stopped:
             finding, done = self._queue.get()
             try:
-                log.in_context_of(finding, self._callback, finding)
+                with passed_over_by_joins():
+                    log.in_context_of(finding, self._callback, finding)
             except BaseException as error:  # No signal comes to this thread.
                 self._complain(error)
-            stay_unlisted()
             self._undelivered.popleft()
             done.set()
 
@@ -70,11 +82,12 @@ class _Courier:
 class Callbacks:
     def __init__(self) -> None:
         self._callbacks: list[Callback] = []
-        self.stop()
+        self.start_over()
 
-    def stop(self) -> None:
+    def start_over(self) -> None:
         """For a forked child, which has the callbacks and none of their threads."""
         self._couriers: list[_Courier] = []
+        self._sent: set[tuple[object, ...]] = set()
         self._lock = threading.RLock()
 
     def add(self, callback: Callback) -> None:
@@ -94,7 +107,11 @@ class Callbacks:
         return any(courier.thread == threading.get_ident() for courier in self._couriers)
 
     def send(self, finding: Finding) -> None:
+        """A hopeless wait is sent before it is a finding, and not again then."""
         with self._lock:
+            if (identity := identity_of(vars(finding))) in self._sent:
+                return
+            self._sent.add(identity)
             self.start()
             for courier in self._couriers:
                 courier.send(finding)
@@ -103,3 +120,9 @@ class Callbacks:
         if not self.is_calling:
             for courier in self._couriers:
                 courier.wait(seconds)
+
+    def finish(self) -> None:
+        """The process is about to end."""
+        self.wait(AT_EXIT)
+        for courier in self._couriers:
+            courier.stop()

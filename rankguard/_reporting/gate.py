@@ -34,8 +34,10 @@ def shortfalls_of(report: MergedReport, gate: Gate) -> list[str]:
     shortfalls = []
     if gate.require_complete:
         lacks = [
+            not report.processes and "no process has left a report",
             report.missing_ranks and f"there is no report from {ranks_text(report.missing_ranks)}",
             report.unfinished_ranks and f"{ranks_text(report.unfinished_ranks)} did not finish",
+            report.crashed_ranks and f"{ranks_text(report.crashed_ranks)} crashed",
             report.spoilt and f"{first_few(report.spoilt, short_site, ', ')} cannot be read whole",
         ]
         shortfalls += [f"{lack} (require-complete)" for lack in lacks if lack]

@@ -9,11 +9,13 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from rankguard._finding import Finding, origin_lines
 from rankguard._signals import is_interruption
 from rankguard._text import indented, printable
+from rankguard._threads import passed_over_by_joins
 
 _logger = logging.getLogger("rankguard")
 _json = False
@@ -55,6 +57,7 @@ def in_context_of(found: Finding, function: Callable[..., object], *args: object
     context.run(function, *args)
 
 
+@passed_over_by_joins()
 def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
     _logger.disabled = False  # `dictConfig` disables every logger that exists by then.
     if _FALLBACK not in _logger.handlers:
@@ -64,7 +67,9 @@ def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
     _this_thread.has_logged = False
     text = _render(level, {"event": event, "message": message, **fields})
     if _logger.isEnabledFor(number := logging.ERROR if level == "error" else logging.WARNING):
-        _logger.handle(_FindingRecord.of(number, text, fields.get("finding")))
+        # The host's factory may give a class of its own, with fields that its format needs.
+        plain = _logger.makeRecord(_logger.name, number, __file__, 0, text, (), None)
+        _logger.handle(_record(type(plain), vars(plain), fields.get("finding")))
     # Jobs often call `logging.disable` on all ranks but one, and another thread may just now have
     # run `dictConfig`.
     is_disabled = _logger.disabled or _logger.manager.disable >= logging.WARNING
@@ -72,20 +77,21 @@ def _emit(level: str, event: str, message: str, fields: dict[str, Any]) -> None:
         _write(text)
 
 
-class _FindingRecord(logging.LogRecord):
+def _record(kind: type, fields: dict[str, Any], found: Finding | None) -> Any:
+    record: Any = object.__new__(_with_a_finding(kind))
+    vars(record).update(fields)
+    record.finding = found
+    return record
+
+
+@cache
+def _with_a_finding(kind: type) -> type:
     """`finding` is a slot, because formatters such as Ray's give all of `__dict__` to `json`."""
 
-    __slots__ = ("finding",)
-    finding: Finding | None
+    def reduce(record: Any) -> tuple[Any, ...]:
+        return _record, (kind, vars(record), record.finding)
 
-    @classmethod
-    def of(cls, level: int, text: str, found: Finding | None) -> _FindingRecord:
-        record = cls.__new__(cls)
-        # The host's factory may add fields that its format needs.
-        plain = _logger.makeRecord(_logger.name, level, __file__, 0, text, (), None)
-        vars(record).update(vars(plain))
-        record.finding = found
-        return record
+    return type(kind.__name__, (kind,), {"__slots__": ("finding",), "__reduce__": reduce})
 
 
 def _render(level: str, entry: dict[str, Any]) -> str:

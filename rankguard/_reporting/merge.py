@@ -14,6 +14,8 @@ from rankguard._reporting.report_file import FORMAT_VERSION, Record
 from rankguard._settings import is_ignored
 from rankguard._site import Site
 
+_MEMBERSHIP = "rank", "world_size", "jobs"
+
 
 @dataclass
 class MergedFinding:
@@ -68,6 +70,7 @@ class MergedReport:
     pairing: list[Pairing] = field(default_factory=list)
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
+    crashed_ranks: list[int] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
     spoilt: list[str] = field(default_factory=list)  # Of those files, the ones that are reports.
 
@@ -110,6 +113,7 @@ class MergedReport:
             "pairing": [vars(place) for place in self.pairing],
             "missing_ranks": self.missing_ranks,
             "unfinished_ranks": self.unfinished_ranks,
+            "crashed_ranks": self.crashed_ranks,
             "damaged": self.damaged,
         }
 
@@ -123,7 +127,8 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
     merged = MergedReport()
     findings: dict[tuple[object, ...], MergedFinding] = {}
     coverage: dict[tuple[str, str], Coverage] = {}
-    ranks_by_world_size: dict[int, set[int]] = defaultdict(set)
+    headers: list[Record] = []
+    crashed = set()
     pairing: dict[tuple[str, str], Pairing] = {}
     unfinished: list[Record] = []
     found_at = set()
@@ -133,7 +138,9 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
         merged.spoilt += [report.path] * report.is_spoilt
         merged.processes += report.is_ours
         if report.header:
-            ranks_by_world_size[report.header["world_size"]].add(report.header["rank"])
+            headers.append({name: report.header.get(name) for name in _MEMBERSHIP})
+            if report.crashed:
+                crashed.add(report.header["rank"])
             if not report.ended:
                 unfinished.append(report.header)
         for record in report.findings:
@@ -154,10 +161,22 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
     merged.coverage = sorted(coverage.values(), key=_place_order)
     merged.pairing = sorted(pairing.values(), key=_place_order)
-    missing = (set(range(n)) - seen for n, seen in ranks_by_world_size.items())
-    merged.missing_ranks = sorted(set[int]().union(*missing))
+    merged.missing_ranks, merged.crashed_ranks = _missing_ranks(headers), sorted(crashed)
     merged.unfinished_ranks = sorted({header["rank"] for header in unfinished})
     return merged
+
+
+def _missing_ranks(headers: list[Record]) -> list[int]:
+    """If each process ran one job, a rank with fewer files than another is missing from some."""
+    files: dict[int, Counter[int]] = defaultdict(Counter)
+    for header in headers:
+        files[header["world_size"]][header["rank"]] += 1
+    can_count = all(header["jobs"] == 1 for header in headers)
+    missing: set[int] = set()
+    for size, by_rank in files.items():
+        expected = max(by_rank.values()) if can_count else 1
+        missing |= set(range(size)) - {rank for rank, n in by_rank.items() if n >= expected}
+    return sorted(missing)
 
 
 def site_order(site: str) -> tuple[str, int]:

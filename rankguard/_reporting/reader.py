@@ -80,6 +80,7 @@ class ProcessReport:
     counters: list[Record] = field(default_factory=list)
     pairings: list[Record] = field(default_factory=list)
     ended: bool = False
+    crashed: bool = False
     records: int = 0
     damage: str | None = None
     is_copy: bool = False
@@ -217,7 +218,7 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
             return False
         report.pairings.append(record)
     else:
-        report.ended = True
+        report.ended, report.crashed = True, bool(record.get("crashed"))
     return True
 
 

@@ -80,6 +80,8 @@ def caveats(report: MergedReport) -> Iterator[str]:
             f"Unfinished: {ranks_text(report.unfinished_ranks)} ended without a summary (killed, or"
             " still running), so the counts may be low."
         )
+    if report.crashed_ranks:
+        yield f"Crashed: {ranks_text(report.crashed_ranks)} ended with an exception."
     for path, damage in report.damaged.items():
         yield f"Skipped: {short_site(path)} {damage}."
 

@@ -39,7 +39,7 @@ class ReportFile:
         with self._forgiving(), open(self._path, "a") as file:
             file.write(_lines([_finding_record(entry)]))
 
-    def refresh(self, ledger: Ledger, stall: Finding | None, ended: bool) -> None:
+    def refresh(self, ledger: Ledger, stall: Finding | None, summary: Record | None) -> None:
         header = {"type": "header", "format": FORMAT_NAME, "version": FORMAT_VERSION, **self.header}
         records = [header, *map(_finding_record, list(ledger.entries.values()))]
         records += _counter_records(ledger)
@@ -47,7 +47,8 @@ class ReportFile:
             records.append(
                 _finding_record(Entry(stall, ignored=False, count=1)) | {"type": "stall"}
             )
-        records += [{"type": "summary"}] * ended
+        if summary is not None:
+            records.append({"type": "summary", **summary})
         draft = self._path + DRAFT_SUFFIX
         with self._forgiving():
             os.makedirs(self.folder, exist_ok=True)
@@ -76,7 +77,7 @@ class ReportFile:
 
 
 def _lines(records: Iterable[Record]) -> str:
-    return "".join(json.dumps(record) + "\n" for record in records)
+    return "".join(json.dumps(record, default=str) + "\n" for record in records)
 
 
 def _finding_record(entry: Entry) -> Record:

@@ -40,13 +40,13 @@ class Reporter:
     def start_over(self) -> None:
         """Also for a forked child, which must not repeat its parent's findings."""
         self.ledger = Ledger()
-        self.callbacks.stop()
+        self.callbacks.start_over()
         self._lock = threading.RLock()
         self._identity: dict[str, Any] = {}
         self._file: ReportFile | None = None
         self._calls = 0
         self._refresh_at = 0.0
-        self._ended = False
+        self._ended = self.has_crashed = False
         self._summarised: Stats | None = None
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
         self.stall: Finding | None = None  # What the open stall is, if the process ends now.
@@ -64,6 +64,7 @@ class Reporter:
             "rank": rank,
             "world_size": world_size,
             "started": time.time(),
+            "jobs": self._identity.get("jobs", 0) + 1,
             "versions": {
                 "rankguard": VERSION,
                 "torch": torch_version,
@@ -121,7 +122,8 @@ class Reporter:
             if self._file is None or self._file.folder != folder:
                 self._file = ReportFile(folder, header)
             self._file.header = header
-            self._file.refresh(self.ledger, self.stall, self._ended)
+            summary = {"crashed": self.has_crashed} if self._ended else None
+            self._file.refresh(self.ledger, self.stall, summary)
             self._refresh_at = time.monotonic() + _REFRESH_SECONDS
 
     def finding_for(
