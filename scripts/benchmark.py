@@ -16,10 +16,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import warnings
 from functools import partial
 from pathlib import Path
 
+import structlog
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +36,7 @@ from rankguard._intercept.ops import OPS
 from rankguard._intercept.store_socket import StoreSocket
 from rankguard._journal.plan import Plans
 from rankguard._journal.samples import take_samples
+from rankguard._log_context import copy_log_context
 from rankguard._text import byte_size
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -188,6 +191,27 @@ def cpu(rounds):
 
     show("Call", "Setting", "Plain call", "Calling thread", "Audit thread", "Added, in plain calls")
     on_ranks(2, program)
+
+
+@part
+def context(rounds):
+    """What it takes to copy structlog's context variables, which each call does once."""
+
+    def microseconds(function):
+        return min(timeit.repeat(function, number=2000, repeat=rounds)) / 2000 * 1e6
+
+    show("Bound", "Copy", "In reads by structlog")
+    config = {"rate": 0.1, "layers": [64] * 1000}
+    for name, variables in (
+        ("Nothing", {}),
+        ("A step, an epoch and a name", {"step": 41, "epoch": 2, "run": "baseline"}),
+        ("A step and a large dict", {"step": 41, "config": config}),
+    ):
+        with structlog.contextvars.bound_contextvars(**variables):
+            ours, theirs = map(
+                microseconds, (copy_log_context, structlog.contextvars.get_contextvars)
+            )
+        show(name, f"{ours:.1f} us", f"{ours / theirs:.1f}")
 
 
 @part

@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import structlog
 import torch
 import torch.distributed as dist
 
@@ -140,9 +141,13 @@ def gathers(scale):
         if index % 50 == 0:  # Without this, gloo's own queue would grow.
             dist.all_reduce(torch.ones(1))
 
+    def in_a_step(index):
+        structlog.contextvars.bind_contextvars(step=index)
+        gather()
+
     count = round(100_000 * scale)
     return (
-        stays_flat("gathers", lambda index: gather(), count)
+        stays_flat("gathers, each in a step of its own", in_a_step, count)
         & stays_flat("gathers in batches", lambda index: gather(), count, batch=64)
         & stays_flat("gathers never waited for", never_waited, count)
     )

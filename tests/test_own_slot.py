@@ -10,7 +10,7 @@ import torch.distributed as dist
 from rankguard._checks.reduction import reduce_samples
 from rankguard._checks.slots import recover
 from tests import routes
-from tests.jobs import run_job
+from tests.jobs import await_condition, run_job
 from tests.routes import payload
 
 
@@ -31,6 +31,32 @@ def test_a_rank_alone_finds_its_data_in_another_slot_and_claims_no_more():
     rank = run_job(lambda rank: routes.flat(payload(rank)), 3, fault="large", env=all_but(1))[1]
     assert [(f.kind, f.recovered_ranks) for f in rank.findings] == [
         ("order_mismatch", (None, None, 1))
+    ]
+
+
+def test_a_rank_alone_does_not_take_damage_for_a_misorder():
+    def program(rank):
+        slots = routes.empty_slots(mine := payload(rank))
+        work = dist.all_gather(slots, mine, async_op=True)
+        await_condition(lambda: all(torch.equal(slots[r], payload(r)) for r in range(2)))
+        slots[rank].fill_(-1)
+        work.wait()
+
+    rank = run_job(program, env=all_but(0))[0]
+    assert [(f.kind, f.recovered_ranks) for f in rank.findings] == [
+        ("content_mismatch", (None, None))
+    ]
+
+
+def test_an_aliased_list_says_whether_data_was_lost():
+    def program(rank):
+        dist.all_gather([torch.empty(2)] * 2, torch.ones(2))
+        dist.all_gather([torch.empty(2)] * 2, torch.ones(2) * rank)
+
+    found = [(f.severity, f.detail.split(", so ")[1]) for f in run_job(program)[0].findings]
+    assert found == [
+        ("warning", "unequal data would be lost"),
+        ("error", "one rank's data overwrote another's"),
     ]
 
 

@@ -167,6 +167,29 @@ def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, doomed):
     assert graph.doomed() == doomed
 
 
+@pytest.mark.parametrize(
+    ("fields", "is_known"),
+    [
+        ({"state": LEFT}, True),
+        ({"state": KILLED, "is_whole": True}, True),
+        ({"state": KILLED}, False),  # Its send may be older than the calls in its file.
+        ({"state": LEFT, "counts": {}}, False),  # Its guard was not counting on that group.
+    ],
+)
+def test_a_rank_has_not_sent_only_if_all_its_sends_are_known(fields, is_known):
+    graph = WaitGraph(job(([call("recv", 1)], {}), ([], fields)))
+    assert (list(graph.waits[0][0].missing), graph.doomed()) == ([1], {0} if is_known else set())
+
+
+def test_a_cycle_is_called_breakable_unless_it_is_proved():
+    def detail(threads):
+        ranks = ([call("recv", 1)], {}), ([call("recv", 0)], {"threads": threads})
+        return explain(job(*ranks)).problem.detail
+
+    details = detail(WAITING), detail(Threads(waiting=(MAIN,)))
+    assert ["may yet break it" in text for text in details] == [False, True]
+
+
 def test_a_wait_is_no_stall_until_its_group_has_stood_still_or_the_call_has_failed():
     def explained(**fields):
         return explain(job(([BARRIER], {"stalled": []} | fields), ([], BUSY))) is not None
