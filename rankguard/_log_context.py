@@ -12,7 +12,6 @@ import itertools
 import json
 import math
 import numbers
-import operator
 import pathlib
 import sys
 import uuid
@@ -30,7 +29,7 @@ _CUT = "..."
 _SCALARS = {str, int, float, bool, type(None)}
 _WORDS = pathlib.PurePath, uuid.UUID, datetime.date, datetime.timedelta, decimal.Decimal
 
-_last: tuple[tuple[object, ...], str] = (), ""  # Most calls have the context of the one before.
+_last: tuple[dict[str, object], str] = {}, ""  # Most calls have the context of the one before.
 
 
 def copy_log_context(outer: Context | None = None) -> str:
@@ -43,11 +42,11 @@ def copy_log_context(outer: Context | None = None) -> str:
     variables = read() if outer is None else outer.copy().run(read) | read()
     if not variables:
         return ""
-    parts, (last_parts, text) = (*variables, *variables.values()), _last
-    if len(parts) != len(last_parts) or not all(map(operator.is_, parts, last_parts)):
+    last, text = _last
+    if variables.keys() != last.keys() or any(variables[name] is not last[name] for name in last):
         text = _encode(variables)
-        if _SCALARS.issuperset(map(type, parts)) and _CUT not in text:
-            _last = parts, text
+        if _SCALARS.issuperset(map(type, variables.values())) and _CUT not in text:
+            _last = variables, text
     return text
 
 
