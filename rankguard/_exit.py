@@ -8,7 +8,11 @@ import multiprocessing
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from types import FrameType
+
+_bootstrap: list[FrameType] = []
 
 
 def after_other_threads(action: Callable[[], None]) -> None:
@@ -46,10 +50,19 @@ def exit_with_failure() -> None:
     os._exit(1)
 
 
+def note_worker() -> None:
+    """In a worker, keep the frame that will hold its exit status, which nothing else shows."""
+    frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    bootstrap = multiprocessing.process.BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
+    _bootstrap[:] = [frame for frame, _ in frames if frame.f_code is bootstrap][:1]
+
+
 def is_ending_in_failure() -> bool:
     """From an exit handler, whether an exception ends the process. `sys.exit(1)` may not show."""
-    if multiprocessing.parent_process() is not None:  # Its finalizers run in a `finally`.
-        error = sys.exc_info()[1]
-        return bool(error.code) if isinstance(error, SystemExit) else error is not None
-    trace = getattr(sys, "last_traceback", None)  # pytest and shells leave theirs here too.
-    return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    if multiprocessing.parent_process() is None:
+        trace = getattr(sys, "last_traceback", None)  # pytest and shells leave theirs here too.
+        return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    if _bootstrap and "exitcode" in _bootstrap[0].f_locals:
+        return bool(_bootstrap[0].f_locals["exitcode"])
+    error = sys.exc_info()[1]  # An older Python runs the finalizers before it sets the status.
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None

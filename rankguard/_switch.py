@@ -12,7 +12,12 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankguard._exit import after_other_threads, exit_with_failure, is_ending_in_failure
+from rankguard._exit import (
+    after_other_threads,
+    exit_with_failure,
+    is_ending_in_failure,
+    note_worker,
+)
 from rankguard._finding import Finding
 from rankguard._reporting import log
 from rankguard._reporting.callbacks import Callback
@@ -222,6 +227,7 @@ def _register_worker_exit() -> None:
     global _worker_exit_for
     if multiprocessing.parent_process() is not None and _worker_exit_for != os.getpid():
         _worker_exit_for = os.getpid()
+        note_worker()
         multiprocessing.util.Finalize(None, after_other_threads, (_at_exit,), exitpriority=-100)
 
 

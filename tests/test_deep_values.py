@@ -272,7 +272,9 @@ def test_each_sum_of_a_sum_is_found(env):
     if not GLOO_HAS_ALL_OPS:
         cases.pop("then_a_reduce_scatter_of_its_chunks", None)
     if not REDUCE_OP_IS_VISIBLE:
-        del cases["functional"], cases["coalesced"]
+        cases = {
+            name: case for name, case in cases.items() if name not in ("functional", "coalesced")
+        }
     assert_each_finds("reduced_twice", findings_by_case(cases, SIZE, env | RAISE))
 
 

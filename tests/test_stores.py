@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import rankguard
+from rankguard._intercept.stores import connect
 from tests import faults, routes
 from tests.jobs import (
     ACCELERATOR_PATH,
@@ -222,3 +223,13 @@ def test_a_rank_0_that_hosts_the_store_and_leaves_first_leaves_the_verdicts(endi
     assert [rank.value for rank in others] == [(0, 1)] * 2
     assert "20 calls verified" in host.stderr
     assert all("frame #" not in rank.stderr and "[W" not in rank.stderr for rank in (host, *others))
+
+
+def test_a_poll_whose_time_is_up_before_it_has_begun_to_wait_still_returns():
+    def program(rank, start):
+        connection = connect(dist.HashStore(), "inbox", 1)
+        for _ in range(2000):
+            connection.wake()
+            assert connection.pop(1e-7) == connection.pop(1e-7) == []
+
+    run_job(program, 1, init=False, timeout=10)

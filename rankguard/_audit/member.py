@@ -293,7 +293,7 @@ class Member:
                 self.state.slip_at(record.number)
             record.answer = answer
             if (waiter := record.waiter) is not None:
-                waiter.put(None)
+                waiter.ring()
         self._conclude_if_ready(entry)
 
     def _conclude_if_ready(self, entry: _Entry) -> bool:

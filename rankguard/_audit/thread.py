@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import queue
 import threading
 import time
 from collections import deque
@@ -96,14 +95,11 @@ class Audit:
             self._advises = False
             log.notice("large_job", _ADVICE)
         if record.answer is None and not state.stalled and self._stopped is None:
-            try:
-                # Peers with this rank's settings send their tags unasked.
-                unasked = state.all_arrived and reporter.settings.waits_at_each_call
-                waiter.get(timeout=budget.usual_lag(state.group.size) if unasked else 0)
-            except queue.Empty:
+            # Peers with this rank's settings send their tags unasked.
+            unasked = state.all_arrived and reporter.settings.waits_at_each_call
+            if not waiter.wait(budget.usual_lag(state.group.size) if unasked else 0):
                 self._command(partial(self._auditor.hurry, state, record))
-                with contextlib.suppress(queue.Empty):
-                    waiter.get(timeout=seconds)
+                waiter.wait(seconds)
             state.stalled |= record.answer is None and seconds >= self.longest_wait
         return record.answer is not None
 

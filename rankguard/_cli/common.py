@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import signal
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -42,10 +41,7 @@ def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
 
 def open_if_named(path: str | None) -> AbstractContextManager[TextIO | None]:
     """Open a command's output before any run, so that a bad path costs none."""
-    if not path:
-        return nullcontext()
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    return open(path, "w", encoding="utf-8")
+    return open(path, "w", encoding="utf-8") if path else nullcontext()
 
 
 def show_progress(text: str) -> None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
+from contextlib import AbstractContextManager
 from typing import TextIO
 
+from rankguard._cli.common import open_if_named
 from rankguard._reporting.gate import Outcome
 from rankguard._reporting.github import workflow_commands
 from rankguard._reporting.merge import MergedReport
@@ -29,6 +32,12 @@ def add_gate_options(parser: argparse.ArgumentParser) -> None:
 
 def gate_of(arguments: argparse.Namespace) -> Gate:
     return load_gate({name: getattr(arguments, name) for name in GATE_SYNTAX})
+
+
+def open_page(gate: Gate) -> AbstractContextManager[TextIO | None]:
+    if gate.html:  # It may lie in the folder of reports, which is yet to be made.
+        os.makedirs(os.path.dirname(gate.html), exist_ok=True)
+    return open_if_named(gate.html)
 
 
 def write_page(report: MergedReport, outcome: Outcome, file: TextIO | None) -> None:

@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import Any
 
-from rankguard._cli.common import UsageError, open_if_named
-from rankguard._cli.gate import add_gate_options, gate_of, show, write_page
+from rankguard._cli.common import UsageError
+from rankguard._cli.gate import add_gate_options, gate_of, open_page, show, write_page
 from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge_path
 from rankguard._settings import SYNTAX, load_setting
@@ -38,7 +38,7 @@ def handle(arguments: argparse.Namespace) -> int:
     gate = gate_of(arguments)
     report = merge_path(arguments.path, load_setting("ignore", vars(arguments)) or ())
     outcome = judge(report, gate)
-    with open_if_named(gate.html) as page:  # In any case, or an earlier page would still say pass.
+    with open_page(gate) as page:  # In any case, or an earlier page would still say pass.
         write_page(report, outcome, page)
     if report.processes or gate.format == "github":
         show(report, outcome, gate, sys.stdout)

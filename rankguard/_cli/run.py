@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rankguard._cli.common import add_command_argument, command_of, open_if_named
-from rankguard._cli.gate import add_gate_options, gate_of, show, write_page
+from rankguard._cli.common import add_command_argument, command_of
+from rankguard._cli.gate import add_gate_options, gate_of, open_page, show, write_page
 from rankguard._reporting.gate import judge
 from rankguard._reporting.merge import merge
 from rankguard._reporting.reader import read_reports, report_paths
@@ -54,7 +54,7 @@ def handle(arguments: argparse.Namespace) -> int:
     settings, gate = load_settings(given), gate_of(arguments)
     with (
         tempfile.TemporaryDirectory(prefix="rankguard-") as scratch,
-        open_if_named(gate.html) as page,
+        open_page(gate) as page,
     ):
         folder = settings.report or scratch
         os.makedirs(folder, exist_ok=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import queue
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Protocol, cast
 
 import torch.distributed as dist
 
+from rankguard._bell import Bell
 from rankguard._intercept.store_socket import StoreSocket
 from rankguard._signals import is_interruption
 
@@ -89,7 +89,7 @@ class _PolledStore:
         self._inbox, self._taken = inbox, 0
         self._longest_pause = max(0.01, 0.004 * world_size)  # A check takes a server 15 us.
         self._last_use = 0.0
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._bell = Bell()
         self.write(inbox + "/probe", b"!")  # A store in Python may lack any operation.
         self._delete(inbox + "/probe")
 
@@ -113,8 +113,7 @@ class _PolledStore:
     def pop(self, seconds: float) -> list[bytes]:
         # Mail often follows other mail, so the pauses start short.
         pause = min(max((time.monotonic() - self._last_use) / 8, 2e-4), self._longest_pause)
-        with suppress(queue.Empty):
-            self._wakes.get(timeout=min(pause, seconds))
+        if self._bell.wait(min(pause, seconds)):
             self._last_use = time.monotonic()
         messages = []
         while (message := self.read(key := f"{self._inbox}/{self._taken + 1}")) is not None:
@@ -125,8 +124,7 @@ class _PolledStore:
         return messages
 
     def wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+        self._bell.ring()
 
     def interrupt(self) -> None:
         """Do nothing: torch's stores cannot be interrupted."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from queue import SimpleQueue
 from typing import Any
 
 from rankguard import _reasons as reasons
 from rankguard._audit.respond import conclude, report_early
 from rankguard._audit.thread import Audit
+from rankguard._bell import Bell
 from rankguard._call import BARRIER, Call, MemoryGone, require_memory
 from rankguard._checks.slots import check_own_slot
 from rankguard._finding import Problem
@@ -90,7 +90,7 @@ def _await_verdict(
     """For a call that is judged before the program goes on, or whose own slot is wrong."""
     logs = reporter.settings.action == "log"
     if record.waiter is None and (not logs or state.is_new_fault(record.plan.site)):
-        record.waiter = SimpleQueue()
+        record.waiter = Bell()
     record.state = State.MEASURED
     if record.waiter is None:
         return

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from queue import SimpleQueue
-
 from rankguard import _reasons as reasons
+from rankguard._bell import Bell
 from rankguard._call import Call, LayOut, Parts, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.devices import capturing_anywhere, capturing_graph
@@ -152,7 +151,7 @@ def _open_record(
     elif is_readable:
         record.sent = read_digests(inputs, call.on_device)
     if reporter.settings.waits_at_each_call:
-        record.waiter = SimpleQueue()
+        record.waiter = Bell()
     entry.record, entry.is_counted, plan.tally.seen = record, True, plan.tally.seen + 1
     return doubt or (None if plan.senders else reasons.NOT_ROOT)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
+from rankguard._bell import Bell
 from rankguard._chaos.selection import UNSEEN
 from rankguard._finding import Finding
 from rankguard._reporting.ledger import next_serial
@@ -54,7 +54,7 @@ class Record:
     context: str = ""  # The program's log context at the launch.
     state: State = State.IN_FLIGHT
     answer: Answer | None = None
-    waiter: SimpleQueue[None] | None = None  # The audit puts to it once `answer` is set.
+    waiter: Bell | None = None  # The audit rings it once `answer` is set.
     drill: tuple[int, ...] | None = None
     early: Finding | None = None  # What the rank's own slot showed, before the answer came.
     serial: int = field(default_factory=next_serial)
