@@ -226,10 +226,9 @@ def test_a_rank_0_that_hosts_the_store_and_leaves_first_leaves_the_verdicts(endi
 
 
 def test_a_poll_whose_time_is_up_before_it_has_begun_to_wait_still_returns():
-    def program(rank, start):
-        connection = connect(dist.HashStore(), "inbox", 1)
-        for _ in range(2000):
-            connection.wake()
-            assert connection.pop(1e-7) == connection.pop(1e-7) == []
+    """It takes a pause of a microsecond at just the wrong moment, hence the many polls."""
 
-    run_job(program, 1, init=False, timeout=10)
+    def program(rank, start):
+        return any(connect(dist.HashStore(), "inbox", 1).pop(1e-9) for _ in range(30_000))
+
+    assert run_job(program, 1, init=False, timeout=30)[0].value is False
