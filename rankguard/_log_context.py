@@ -15,8 +15,8 @@ import numbers
 import pathlib
 import sys
 import uuid
-from collections.abc import Mapping
-from contextvars import Context
+from collections.abc import Callable, Mapping
+from contextvars import Context, copy_context
 from typing import Any
 
 from rankguard._signals import is_interruption
@@ -35,9 +35,7 @@ _last: tuple[dict[str, object], str] = {}, ""  # Most calls have the context of 
 def copy_log_context(outer: Context | None = None) -> str:
     """This thread's variables over those in `outer`, or "" if there are none."""
     global _last
-    # A program that has not imported structlog has bound nothing, and is spared the import.
-    read = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", None)
-    if read is None:
+    if (read := _from_structlog("get_contextvars")) is None:
         return ""
     variables = read() if outer is None else outer.copy().run(read) | read()
     if not variables:
@@ -52,6 +50,26 @@ def copy_log_context(outer: Context | None = None) -> str:
 
 def decode_log_context(text: str) -> dict[str, Any]:
     return json.loads(text) if text else {}
+
+
+def in_log_context(
+    variables: Mapping[str, object], function: Callable[..., object], *args: object
+) -> None:
+    """Call it with these variables bound and no others, for the host's processors."""
+    context = copy_context()
+    clear, bind = _from_structlog("clear_contextvars"), _from_structlog("bind_contextvars")
+    if clear and bind:
+        context.run(clear)
+        context.run(bind, **variables)
+    context.run(function, *args)
+
+
+def _from_structlog(name: str) -> Any:
+    """None if the program has not imported structlog, and so has bound nothing.
+
+    We never import it: that would delay an alert, and hang a worker that is forked meanwhile.
+    """
+    return getattr(sys.modules.get("structlog.contextvars"), name, None)
 
 
 def _encode(variables: Mapping[str, object]) -> str:

@@ -323,6 +323,28 @@ def test_a_callback_that_is_busy_in_torch_at_exit_does_not_abort_the_process(tmp
     assert (result.returncode, "group_order" in result.stderr) == (0, True), result.stderr
 
 
+def test_a_finding_imports_nothing_that_would_delay_its_alert_or_hang_a_fork(tmp_path):
+    source = """
+        import sys, torch, torch.distributed as dist, rankguard
+
+        seen = []
+        rankguard.on_finding(seen.append)
+        dist.init_process_group("gloo")
+        for label in ("same", dist.get_rank()):
+            modules = set(sys.modules)
+            with rankguard.label(label):
+                dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
+            rankguard.flush()
+        while not seen:
+            rankguard.flush()
+        assert set(sys.modules) == modules, set(sys.modules) - modules
+        dist.destroy_process_group()
+    """
+    env = {"RANKGUARD_REPORT": str(tmp_path / "reports")}
+    result = run_command(*torchrun(2), write_program(tmp_path, source), env=env)
+    assert (result.returncode, "label_mismatch" in result.stderr) == (0, True), result.stderr
+
+
 def test_a_record_is_of_the_class_that_the_hosts_factory_makes():
     class Record(logging.LogRecord):
         team = property(lambda self: "vision")

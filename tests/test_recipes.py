@@ -4,8 +4,11 @@ import importlib.util
 import json
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.jobs import ROOT, report_on, run_command, torchrun
 
@@ -39,7 +42,8 @@ def run_recipe(name, folder, env):
     require(packages)
     env = OFFLINE | {"RANKGUARD_REPORT": str(folder / "reports")} | env
     command = *launcher, RECIPES / f"with_{name}.py", env["RANKGUARD_REPORT"]
-    result = run_command(*command, env=env, cwd=folder, timeout=400)
+    with FileLock(Path(tempfile.gettempdir(), f"rankguard-{name}.lock")):  # Two Rays would clash.
+        result = run_command(*command, env=env, cwd=folder, timeout=400)
     log = result.stdout + result.stderr
     assert (result.returncode, "Traceback" in log) == (0, False), log
     assert re.search(r"rankguard: \d+ calls verified, 0 not verified on rank 0", log), log

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from rankguard._finding import Finding, identity_of
+from rankguard._log_context import in_log_context
 from rankguard._reporting import log
 from rankguard._threads import passed_over_by_joins
 
@@ -61,7 +62,7 @@ class _Courier:
             finding, done = self._queue.get()
             try:
                 with passed_over_by_joins():
-                    log.in_context_of(finding, self._callback, finding)
+                    in_log_context(finding.context, self._callback, finding)
             except BaseException as error:  # No signal comes to this thread.
                 self._complain(error)
             self._undelivered.popleft()

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import json
 import logging
 import sys
 import threading
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from rankguard._finding import Finding, origin_lines
+from rankguard._log_context import in_log_context
 from rankguard._signals import is_interruption
 from rankguard._text import indented, printable
 from rankguard._threads import passed_over_by_joins
@@ -28,13 +27,13 @@ def use_format(log_format: str) -> None:
 
 
 def finding(found: Finding) -> None:
-    in_context_of(found, _emit, found.severity, found.kind, str(found), {"finding": found})
+    in_log_context(found.context, _emit, found.severity, found.kind, str(found), {"finding": found})
 
 
 def stall(headline: str, found: Finding) -> None:
     lines = [f"rankguard: {headline}", *indented(found.detail, found.remedy)]
     message = "\n".join(map(printable, lines + origin_lines(found.context, found.stack)))
-    in_context_of(found, _emit, "warning", found.kind, message, {"finding": found})
+    in_log_context(found.context, _emit, "warning", found.kind, message, {"finding": found})
 
 
 def warning(event: str, message: str, **fields: Any) -> None:
@@ -45,16 +44,6 @@ def notice(event: str, message: str, **fields: Any) -> None:
     """For a healthy job's lines. They skip the host's handlers, which may write to stdout."""
     entry = {"event": event, "message": f"rankguard: {printable(message)}", **fields}
     _write(_render("info", entry))
-
-
-def in_context_of(found: Finding, function: Callable[..., object], *args: object) -> None:
-    """Call it with structlog's variables as they were at the call, for the host's processors."""
-    from structlog.contextvars import bind_contextvars, clear_contextvars
-
-    context = contextvars.copy_context()
-    context.run(clear_contextvars)
-    context.run(bind_contextvars, **found.context)
-    context.run(function, *args)
 
 
 @passed_over_by_joins()
