@@ -5,7 +5,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 3.10:2.6.0 3.13:2.6.0 3.10:2.13.0 3.13:2.13.0 3.13:newest
 
-unset PYTHONDONTWRITEBYTECODE # Each process would compile torch afresh.
+# Without bytecode, jobs spend their timeouts compiling torch. Unlike pip, uv must be asked for it.
+unset PYTHONDONTWRITEBYTECODE
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 status=0
@@ -13,7 +14,8 @@ for pair in "$@"; do
   torch="torch==${pair#*:}"
   python="$folder/env/bin/python"
   if uv venv --quiet --clear --python "${pair%:*}" "$folder/env" &&
-    uv pip install --quiet --python "$python" "${torch%==newest}" pip --editable ".[test]"; then
+    uv pip install --quiet --compile-bytecode --python "$python" \
+      "${torch%==newest}" pip --editable ".[test]"; then
     "$python" -c 'import platform, torch; print(f"Python {platform.python_version()}, torch {torch.__version__}")'
     "$python" -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal || status=1
   else
