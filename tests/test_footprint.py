@@ -1,5 +1,6 @@
 """What the guard takes of a process: calls on the backend, descriptors, threads and memory."""
 
+import gc
 import os
 import signal
 import sys
@@ -93,9 +94,22 @@ def test_calls_that_have_their_verdicts_hold_no_memory(env):
         destroy()
         return held[2] - held[0]
 
-    ranks = run_job(program, env=env)
+    ranks = run_job(program, env=env, timeout=180)  # Tracing makes each call slow.
     assert_clean(ranks, verified=3000)
     assert all(rank.value < 200_000 for rank in ranks)  # Their records would take 800,000.
+
+
+def test_no_call_of_a_destroyed_group_stays_in_memory():
+    def program(rank):
+        for _ in range(40):
+            group = dist.new_group()
+            dist.all_reduce(torch.ones(1), group=group)
+            dist.destroy_process_group(group)
+        rankguard.flush()
+        return sum(type(kept).__name__ == "Description" for kept in gc.get_objects()) - inherited
+
+    inherited = sum(type(kept).__name__ == "Description" for kept in gc.get_objects())
+    assert all(rank.value < 5 for rank in run_job(program))
 
 
 def test_past_the_memory_budget_calls_are_counted_and_not_recorded(store_server):

@@ -19,6 +19,7 @@ from rankguard._audit.pairing_collector import PairingCollector
 from rankguard._audit.peers import Mailbox, Peers
 from rankguard._audit.settlement import Scope, Settlement
 from rankguard._audit.watch import Watch
+from rankguard._description import decode_description
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 
@@ -68,6 +69,7 @@ class Auditor:
             del self.watch.clock.members[part.pairing]
             del self._parts[state.key]
             self._dropped.append(state.key)
+            decode_description.cache_clear()  # Or the calls of past groups would fill it.
 
     def notice(self, state: GroupState, now: float) -> None:
         """The program has launched a call that someone is waiting for."""
