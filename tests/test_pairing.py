@@ -26,6 +26,7 @@ from tests.jobs import (
     SETTINGS,
     assert_clean,
     assert_row,
+    await_condition,
     line_of,
     log_of,
     needs_fsdp,
@@ -217,10 +218,12 @@ def test_nobody_waits_for_a_late_ranks_pairing(env, tmp_path):
         while rank and not (tmp_path / "go").exists():
             time.sleep(0.01)
         work = dist.all_reduce(ones(1), async_op=True)
+        (tmp_path / f"launched {rank}").touch()
         rankguard.flush()
         early = rankguard.stats()
         (tmp_path / "go").touch()
         work.wait()
+        await_condition((tmp_path / "launched 1").exists)  # Gloo can finish before that returns.
         return early.unpaired, rankguard.stats().paired
 
     assert run_job(program, env=env)[0].value == ({"check still pending": 1}, 1)
