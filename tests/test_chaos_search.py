@@ -310,6 +310,24 @@ def test_a_steady_epoch_is_no_result_beside_an_accuracy_that_varies():
     assert not Baseline(runs, None).leaves_a_result
 
 
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        ("a1b2", "c3d4"),
+        ("1a2b", "c3d4"),
+        ("1a2b", "3c4d"),
+        ("the cat sat down", "a dog ran off"),
+        ("heads\ntook 1.1s", "tails\ntook 1.2s"),
+    ],
+)
+def test_output_that_is_all_random_leaves_no_result_be_it_words_or_numbers(outputs):
+    assert not Baseline(list(map(printing, outputs)), None).leaves_a_result
+
+
+def test_output_that_is_all_timings_is_like_none_though_they_come_and_go():
+    assert Baseline([printing("took 1s"), printing("took 2s\ntook 1s")], None).leaves_a_result
+
+
 def test_a_timing_among_observed_metrics_is_left_out_and_the_rest_is_shown():
     runs = [observing({"accuracy": 0.5, "runtime": seconds}) for seconds in (1.0, 2.0, 3.0)]
     baseline = Baseline(runs[:2], None)

@@ -72,6 +72,7 @@ class Noise:
         if len(set(map(len, runs))) > 1:
             self._strays += [shape] * (len(self._strays) < _MOST_PATTERNS)
             places = values
+            self.is_only_time &= bool(times)  # Its words may have been the result.
             self.examples.append(example)
         else:
             self._steady.add(shape)
