@@ -100,15 +100,20 @@ def test_calls_that_have_their_verdicts_hold_no_memory(env):
 
 
 def test_no_call_of_a_destroyed_group_stays_in_memory():
+    def descriptions():
+        gc.collect()
+        return sum(type(kept).__name__ == "Description" for kept in gc.get_objects())
+
     def program(rank):
         for _ in range(40):
             group = dist.new_group()
             dist.all_reduce(torch.ones(1), group=group)
             dist.destroy_process_group(group)
         rankguard.flush()
-        return sum(type(kept).__name__ == "Description" for kept in gc.get_objects()) - inherited
+        time.sleep(2.2)  # For the audit to let go of the last groups.
+        return descriptions() - inherited
 
-    inherited = sum(type(kept).__name__ == "Description" for kept in gc.get_objects())
+    inherited = descriptions()
     assert all(rank.value < 5 for rank in run_job(program))
 
 
