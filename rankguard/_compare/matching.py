@@ -51,7 +51,7 @@ def find_match(pair: Pair, facts: Facts, chosen: float | None) -> Match | None:
     ]
     for view in views:
         for tolerance in tolerances_to_try(view, chosen):
-            fits = _named(view, facts, tolerance)
+            fits = _layouts_that_fit(view, facts, tolerance)
             if best := min(fits, key=lambda fit: fit[0], default=None):
                 return best[1]
     for view in views:
@@ -72,7 +72,7 @@ def _axes(pair: Pair) -> list[int]:
     ]
 
 
-def _named(pair: Pair, facts: Facts, tolerance: float) -> Iterator[tuple[int, Match]]:
+def _layouts_that_fit(pair: Pair, facts: Facts, tolerance: float) -> Iterator[tuple[int, Match]]:
     """Each layout that fits, with the number of elements that do not."""
     evidence = Evidence(pair, tolerance)
     for axis in _axes(pair):

@@ -101,7 +101,8 @@ def _printed(observations: Sequence[Observation]) -> Iterator[tuple[Key, Observa
                 row = dict(enumerate(line.fields)) | {"text": " ".join(line.words)}
                 yield Key(PRINTED, lines, count), replace(first, name="", value=row)
             elif count:
-                yield Key(PRINTED, lines, line.words), replace(first, name="", value=_named(line))
+                fields = _fields_by_name(line)
+                yield Key(PRINTED, lines, line.words), replace(first, name="", value=fields)
 
 
 def _messages(observations: Sequence[Observation]) -> Iterator[tuple[Observation, str]]:
@@ -117,7 +118,7 @@ def _messages(observations: Sequence[Observation]) -> Iterator[tuple[Observation
         yield writes[0], "".join(write.value for write in writes)
 
 
-def _named(line: Line) -> dict[str, Any]:
+def _fields_by_name(line: Line) -> dict[str, Any]:
     """Each field under the words before it, back to the start of their clause."""
     named: dict[str, Any] = {}
     before = ""
