@@ -102,7 +102,7 @@ def test_calls_that_have_their_verdicts_hold_no_memory(env):
 def test_no_call_of_a_destroyed_group_stays_in_memory():
     def descriptions():
         gc.collect()
-        return sum(type(kept).__name__ == "Description" for kept in gc.get_objects())
+        return {id(kept): kept for kept in gc.get_objects() if type(kept).__name__ == "Description"}
 
     def program(rank):
         for _ in range(40):
@@ -111,7 +111,7 @@ def test_no_call_of_a_destroyed_group_stays_in_memory():
             dist.destroy_process_group(group)
         rankguard.flush()
         time.sleep(2.2)  # For the audit to let go of the last groups.
-        return descriptions() - inherited
+        return len(descriptions().keys() - inherited.keys())
 
     inherited = descriptions()
     assert all(rank.value < 5 for rank in run_job(program))
