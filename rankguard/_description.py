@@ -128,6 +128,7 @@ class Position:
     on_device: Sequence[str] = ()  # The keys of the groups whose calls run behind the host.
     partings: Mapping[str, str] = field(default_factory=dict)  # In words, for groups it collects.
     stalled: Sequence[str] = ()  # The keys of the groups that have stood still for long enough.
+    moving: Sequence[str] = ()  # The keys of the groups on which it keeps making calls.
     has_failed: bool = False  # A call has just failed, for lack of a peer or of time.
     notice: tuple[str, int] | None = None  # The channel and number of a stall that is open.
     is_doomed: bool = False  # It has been told that its wait is hopeless.

@@ -129,20 +129,24 @@ def listen(group):
     threading.Thread(target=dist.recv, args=(one(), 1, group), daemon=True).start()
 
 
-def beat(group):
+def beat(group, pause=0.01):
     def beating():
         while True:
             dist.all_reduce(one(), group=group)
-            time.sleep(0.01)
+            time.sleep(pause)
 
     threading.Thread(target=beating, daemon=True).start()
 
 
-@pytest.mark.parametrize("background", [listen, beat])
+def beat_ahead_of_rank_0(group):
+    beat(group, pause=0 if dist.get_rank() else 0.1)
+
+
+@pytest.mark.parametrize("background", [listen, beat, beat_ahead_of_rank_0])
 def test_a_background_thread_does_not_hide_the_programs_stall(background):
     def program(rank):
         group = dist.new_group()
-        if rank == 0 or background is beat:
+        if rank == 0 or background is not listen:
             background(group)
         time.sleep(2.5)
         forever() if rank else dist.barrier()
@@ -151,6 +155,35 @@ def test_a_background_thread_does_not_hide_the_programs_stall(background):
     assert_row(log, "rank 0", "waiting in barrier", line_of(program, "barrier"))
     assert_row(log, "rank 1", "busy", line_of(forever, "Event"))
     assert "waiting in all_reduce" not in log
+
+
+def test_ranks_that_go_on_making_calls_among_themselves_are_busy():
+    def program(rank):
+        pair = dist.new_group([0, 1])
+        while rank < 2:
+            time.sleep(0.2 * rank)
+            dist.all_reduce(one(), group=pair)
+        dist.barrier()
+
+    env = {"RANKGUARD_STALL": "4"}
+    log = log_of(run_job(program, 3, env=env, until=STALL, linger=2, timeout=15))
+    assert_row(log, "rank 2", "waiting in barrier", "for ranks 0-1")
+    assert (log.count("waiting in"), WITHDRAWN in log) == (1, False), log
+
+
+def test_a_rank_that_has_stopped_since_the_stall_began_is_followed_to_its_cause():
+    def program(rank):
+        first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+        if rank == 0:
+            dist.barrier(first)
+        for _ in range(25 + (rank == 1)):
+            time.sleep(0.1)
+            dist.all_reduce(one(), group=second)
+        forever()
+
+    log = log_of(run_job(program, 3, env={"RANKGUARD_STALL": "8"}, until=STALL, timeout=20))
+    assert_row(log, "rank 1", "waiting in all_reduce", "for rank 2")
+    assert_row(log, "rank 2", "busy", line_of(forever, "Event"))
 
 
 def test_a_thread_that_still_listens_when_its_program_ends_is_no_hang():

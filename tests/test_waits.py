@@ -164,7 +164,7 @@ BARRIER, FROM_ANYONE = call("barrier"), call("recv", ANY_SOURCE)
 def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, doomed):
     graph = WaitGraph(job(*ranks))
     assert {rank: list(waits[0].missing) for rank, waits in graph.waits.items()} == missing
-    assert graph.doomed() == doomed
+    assert graph.doomed == doomed
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, doomed):
 )
 def test_a_rank_has_not_sent_only_if_all_its_sends_are_known(fields, is_known):
     graph = WaitGraph(job(([call("recv", 1)], {}), ([], fields)))
-    assert (list(graph.waits[0][0].missing), graph.doomed()) == ([1], {0} if is_known else set())
+    assert (list(graph.waits[0][0].missing), graph.doomed) == ([1], {0} if is_known else set())
 
 
 def test_a_cycle_is_called_breakable_unless_it_is_proved():
@@ -199,6 +199,25 @@ def test_a_wait_is_no_stall_until_its_group_has_stood_still_or_the_call_has_fail
         True,
         True,
     ]
+
+
+MOVING = {"moving": ["g"], "stalled": []}
+
+
+@pytest.mark.parametrize(
+    ("fields", "its_peer", "is_followed"),
+    [
+        pytest.param(MOVING, ([], BUSY), False, id="its calls keep coming"),
+        pytest.param({"stalled": []}, ([], BUSY), True, id="they have stopped"),
+        pytest.param({"moving": ["g"]}, ([], BUSY), True, id="it is a stall itself"),
+        pytest.param(MOVING | {"has_failed": True}, ([], BUSY), True, id="it has failed"),
+        pytest.param(MOVING, ([], {"state": SILENT}), True, id="its peer does not answer"),
+        pytest.param(MOVING, ([call("recv", 1)], MOVING), True, id="it has just deadlocked"),
+    ],
+)
+def test_a_wait_for_a_rank_in_a_passing_call_is_not_followed(fields, its_peer, is_followed):
+    explanation = explain(job(([call("recv", 1)], {}), ([call("recv", 2)], fields), its_peer))
+    assert (0 in explanation.calls, 1 in explanation.calls) == (True, is_followed)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from rankguard._audit.respond import conclude
+from rankguard._audit.stall_clock import DEFAULT_STALL_SECONDS
 from rankguard._deep.evidence import Evidence
 from rankguard._description import Description, Launched, Position, Threads
 from rankguard._finding import Finding, Problem, error_for
@@ -22,7 +23,6 @@ from rankguard._reporting.last_calls import LastCalls, has_died, read_position
 from rankguard._reporting.reporter import PAIRING, reporter
 from rankguard._site import Site
 
-DEFAULT_STALL_SECONDS = 60.0
 _RELIST_SECONDS = 60.0
 
 

@@ -6,8 +6,11 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rankguard._audit.budget import TICK_SECONDS
 from rankguard._audit.outcomes import Program
 from rankguard._audit.pairing_member import PairingMember
+
+DEFAULT_STALL_SECONDS = 60.0
 
 Activity = tuple[int, int]
 
@@ -25,11 +28,21 @@ class Suspicion(NamedTuple):
     due: float  # When it becomes a stall.
 
 
+class _Seen(NamedTuple):
+    """A group's activity when it was last seen to change, and when it did so."""
+
+    activity: Activity
+    since: float
+    changes: tuple[float, float, float] = (-math.inf,) * 3  # The last three, oldest first.
+
+    def at(self, now: float, activity: Activity) -> _Seen:
+        return self if activity == self.activity else _Seen(activity, now, (*self.changes[1:], now))
+
+
 class StallClock:
     def __init__(self, program: Program) -> None:
         self._program = program
-        # For each group: its activity when it was last seen to change, and when that was.
-        self.members: dict[PairingMember, tuple[Activity, float]] = {}
+        self.members: dict[PairingMember, _Seen] = {}
         self._cleared: set[Suspicion] = set()
 
     @property
@@ -37,19 +50,32 @@ class StallClock:
         return any(member.trace.begun > member.trace.paired for member in self.members)
 
     def add(self, member: PairingMember, now: float) -> None:
-        self.members[member] = activity_of(member), now
+        self.members[member] = _Seen(activity_of(member), now)
 
     def tick(self, now: float) -> None:
-        for member, (activity, _) in self.members.items():
-            if activity != activity_of(member):
-                self.add(member, now)
+        for member, seen in self.members.items():
+            self.members[member] = seen.at(now, activity_of(member))
 
     def activity(self) -> list[Activity]:
         return list(map(activity_of, self.members))
 
     def still_since(self, member: PairingMember) -> float:
-        activity, since = self.members[member]
+        activity, since, _ = self.members[member]
         return since if activity == activity_of(member) else math.inf
+
+    def moving(self, now: float) -> list[PairingMember]:
+        """The groups that have gone on with their calls during a stall, and still keep their pace.
+
+        Another rank's stall, or its timeout, is at least as old as the shortest limit of a group.
+        """
+        limits = [min(self._program.stall_seconds(m.state), m.state.timeout) for m in self.members]
+        began = now - max(min([DEFAULT_STALL_SECONDS, *limits]), 3 * TICK_SECONDS)
+        found = []
+        for member, seen in self.members.items():
+            first, second, last = seen.at(now, activity_of(member)).changes
+            if first > began and now - last <= 2 * max(second - first, last - second):
+                found.append(member)
+        return found
 
     def is_held_up(self, now: float) -> bool:
         """Whether some group has stood still since the last tick, with a call that is open."""

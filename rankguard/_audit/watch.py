@@ -203,6 +203,7 @@ class Watch:
     def _position(self, state: str, now: float) -> Position:
         position = own_position(state, self.clock.members, self._program, self._partings())
         position.stalled = [stall.member.trace.key for stall in self.clock.stalls(now)]
+        position.moving = [member.trace.key for member in self.clock.moving(now)]
         position.has_failed = bool(self._failures)
         if self._stall is not None:
             number, call = self._stall.ruling.launched[:2]

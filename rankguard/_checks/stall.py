@@ -154,7 +154,7 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
         if graph.waits[rank][0] is wait
     }
     culprits = sorted({rank for wait in waits for rank in wait.missing} - concerned.keys())
-    doomed = frozenset(graph.doomed() & concerned.keys())
+    doomed = frozenset(graph.doomed & concerned.keys())
     lines = table(_waiter_rows(waits, concerned, positions), _culprit_rows(culprits, positions))
     cycle = graph.cycle()
     if cycle := cycle if concerned.keys() >= set(cycle) else []:

@@ -49,8 +49,25 @@ class WaitGraph:
         for rank, position in self.positions.items():
             if position.state == RUNNING and (waits := self._waits_of(rank, position)):
                 self.waits[rank] = waits
+        self.doomed = self._find_doomed()
+        self._drop_passing_waits()
 
-    def doomed(self) -> set[int]:
+    def cycle(self) -> list[int]:
+        """Some ranks, each of which waits for the next and the last for the first, if any do."""
+        sorter: graphlib.TopologicalSorter[int | Wait] = graphlib.TopologicalSorter()
+        for rank, (wait, *_) in sorted(self.waits.items()):
+            sorter.add(rank, wait)
+        for wait in dict.fromkeys(waits[0] for waits in self.waits.values()):
+            sorter.add(wait, *wait.missing)
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            ranks = [node for node in reversed(error.args[1][1:]) if isinstance(node, int)]
+            start = ranks.index(min(ranks))
+            return ranks[start:] + ranks[:start]
+        return []
+
+    def _find_doomed(self) -> set[int]:
         """The ranks that are blocked for good: on a cycle, or behind a rank that has ended."""
         doomed = set(self._accounted_for)
         stuck = {rank for rank in doomed if not self.positions[rank].threads.may_go_on}
@@ -76,20 +93,19 @@ class WaitGraph:
                     ending += [wait] * (may_end(wait) and not could_end)
         return doomed
 
-    def cycle(self) -> list[int]:
-        """Some ranks, each of which waits for the next and the last for the first, if any do."""
-        sorter: graphlib.TopologicalSorter[int | Wait] = graphlib.TopologicalSorter()
-        for rank, (wait, *_) in sorted(self.waits.items()):
-            sorter.add(rank, wait)
-        for wait in dict.fromkeys(waits[0] for waits in self.waits.values()):
-            sorter.add(wait, *wait.missing)
-        try:
-            sorter.prepare()
-        except graphlib.CycleError as error:
-            ranks = [node for node in reversed(error.args[1][1:]) if isinstance(node, int)]
-            start = ranks.index(min(ranks))
-            return ranks[start:] + ranks[:start]
-        return []
+    def _drop_passing_waits(self) -> None:
+        """A rank that was asked in the midst of a run of calls is busy, and not held up."""
+        passing = set(filter(self._is_passing, {w for waits in self.waits.values() for w in waits}))
+        lasting = {r: [w for w in waits if w not in passing] for r, waits in self.waits.items()}
+        self.waits = {rank: waits for rank, waits in lasting.items() if waits}
+
+    def _is_passing(self, wait: Wait) -> bool:
+        callers = [(self.positions[rank], call.key) for rank, call in wait.calls.items()]
+        return (
+            all(key in p.moving and key not in p.stalled and not p.has_failed for p, key in callers)
+            and all(self.positions[rank].state == RUNNING for rank in wait.missing)
+            and self.doomed.isdisjoint(wait.calls)
+        )
 
     def _waits_of(self, rank: int, position: Position) -> list[Wait]:
         found: dict[str, tuple[Wait, Launched]] = {}  # The first open call of each channel.
