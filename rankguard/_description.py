@@ -131,6 +131,7 @@ class Position:
     moving: Sequence[str] = ()  # The keys of the groups on which it keeps making calls.
     has_failed: bool = False  # A call has just failed, for lack of a peer or of time.
     notice: tuple[str, int] | None = None  # The channel and number of a stall that is open.
+    has_spoken: bool = False  # It is the rank that gave notice of that stall.
     is_doomed: bool = False  # It has been told that its wait is hopeless.
 
 

@@ -235,3 +235,17 @@ def test_a_stall_is_not_withdrawn_because_others_have_come_to_a_mismatch():
 
     log = log_of(run_job(program, 3, env=QUICK, until="call_mismatch", linger=3, timeout=10))
     assert (STALL in log, "call_mismatch" in log, WITHDRAWN in log) == (True, True, False)
+
+
+def test_a_stall_that_outlasts_the_wait_of_the_rank_that_told_it_is_told_again():
+    def program(rank):
+        pair = dist.new_group([0, 1])
+        if rank == 2:
+            dist.barrier()
+        time.sleep(4 * rank)
+        dist.all_reduce(one(), group=pair)
+        forever()
+
+    log = log_of(run_job(program, 3, env=QUICK, until=WITHDRAWN, linger=6, timeout=15))
+    assert (log.count(STALL), log.count(WITHDRAWN)) == (2, 1), log
+    assert_row(log, "ranks 0-1", "busy", line_of(forever, "Event"))

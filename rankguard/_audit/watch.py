@@ -40,6 +40,7 @@ class _Stall:
     paired: int
     waits: dict[int, float]  # The threads that may be waiting for it, and since when.
     began: float
+    has_spoken: bool = False  # This rank was to tell of it, even if an ignore rule forbade that.
     was_logged: bool = False
 
     def has_ended(self, waits: dict[int, float]) -> bool:
@@ -208,6 +209,7 @@ class Watch:
         if self._stall is not None:
             number, call = self._stall.ruling.launched[:2]
             position.notice = call.channel(self._peers.rank), number
+            position.has_spoken = self._stall.has_spoken
             position.is_doomed = self._stall.ruling.is_doomed
         return position
 
@@ -271,9 +273,9 @@ class Watch:
         stands = self._outcomes.open_stall(
             ruling.problem, ruling.launched, member.state, waits, notice, ruling.is_doomed
         )
-        stall.was_logged = (stands and ruling.speaks) or bool(
-            self._stall and self._stall.was_logged
-        )
+        earlier = self._stall or stall
+        stall.has_spoken = ruling.speaks or earlier.has_spoken
+        stall.was_logged = (stands and ruling.speaks) or earlier.was_logged
         self._stall = stall
         if stands and ruling.is_doomed:
             self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
@@ -287,7 +289,7 @@ class Watch:
 
     def _withdraw(self, now: float) -> None:
         if (stall := self._stall) is not None:
-            notice = f"the ranks moved on after about {now - stall.began:.0f} s: all is well"
+            notice = f"the ranks moved on after about {now - stall.began:.0f} s: no error"
             is_watched = stall.member.trace.last_calls is not None  # If not, nothing is known.
             self.close_stall(notice if stall.was_logged and is_watched else None)
 

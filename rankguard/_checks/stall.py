@@ -243,6 +243,8 @@ def _speaker(
     if doomed and not any(positions[rank].is_doomed for rank in doomed):
         return min(doomed)
     told = {r for r, (n, call) in concerned.items() if positions[r].notice == (call.channel(r), n)}
+    if not any(positions[rank].has_spoken for rank in told):
+        told.clear()  # The rank that gave notice has moved on, and has withdrawn it.
     news = list(waits)
     while old := [w for w in news if not (told.isdisjoint(w.calls) and told.isdisjoint(w.missing))]:
         told.update(rank for wait in old for rank in (*wait.calls, *wait.missing))
