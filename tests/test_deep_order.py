@@ -4,6 +4,7 @@ import enum
 import gc
 import random
 import sys
+import time
 import types
 from collections import Counter, defaultdict
 
@@ -586,3 +587,15 @@ def test_a_crossing_shows_both_lines_and_needs_deep_mode():
 @pytest.mark.parametrize("size", [2, 3])
 def test_all_reduces_from_different_lines_are_no_crossing(size):
     assert_none_finds(findings_by_case(uncrossed, size))
+
+
+@pytest.mark.parametrize("late", [0, 1])  # One of them collects the evidence.
+def test_a_crossing_is_found_though_one_guard_starts_late(late):
+    def program(rank):
+        rankguard.disable()
+        time.sleep(3.5 * (rank == late))
+        rankguard.enable()
+        steps_in_opposite_orders(rank)
+
+    for rank in run_job(program, env=DEEP):
+        assert [finding.kind for finding in rank.findings] == ["crossed_calls"]

@@ -23,6 +23,7 @@ class EvidenceMember:
         self._outcomes = outcomes
         self._unread: list[Evidence] = []  # A device or the program has yet to give their values.
         self._posted: dict[tuple[str, Hashable], Evidence] = {}
+        self._unsent: list[Row] = []  # The collector's guard may have yet to start.
         self._requests = self._served = 0
         self._poll: Row | None = None  # Its serial number, and its last call.
         self._reply_by = math.inf
@@ -30,10 +31,10 @@ class EvidenceMember:
     def post(self) -> int:
         """Send the evidence that can be read. Returns about how many bytes that takes."""
         queue = self._state.evidence
-        if not (queue or self._unread):
+        if not (queue or self._unread or self._unsent):
             return 0
         waiting = self._unread[-_MOST_UNREAD:] + [queue.popleft() for _ in range(len(queue))]
-        self._unread, items = [], []
+        self._unread, self._unsent, items = [], [], self._unsent[-_MOST_POSTED:]
         for evidence in waiting:
             if (value := evidence.read()) is LATER:
                 self._unread.append(evidence)
@@ -44,7 +45,10 @@ class EvidenceMember:
                 items.append((*key, value))
         for key in list(self._posted)[:-_MOST_POSTED] if len(self._posted) > _MOST_POSTED else ():
             del self._posted[key]
+        has_arrived = self._state.all_arrived  # Read first: a rank announces before it arrives.
         if not items or not self._peers.is_reachable(self._collector):
+            if not has_arrived and self._collector not in self._peers.departed:
+                self._unsent = items
             return 0
         for at in range(0, len(items), _ITEMS_IN_A_ROW):
             self._send(items=items[at : at + _ITEMS_IN_A_ROW])
