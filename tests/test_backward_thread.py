@@ -136,7 +136,7 @@ def test_dynamo_compiles_the_same_frames_around_a_backward():
         torch.compile(step, backend="aot_eager")(torch.ones(2, requires_grad=True))
         return dict(torch._dynamo.utils.counters["frames"])
 
-    guarded, plain = run_job(program, unguarded=(1,))
+    guarded, plain = run_job(program, unguarded=(1,), timeout=120)  # Each rank loads the compiler.
     assert guarded.value == plain.value != {}
 
 

@@ -52,7 +52,9 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
         for _ in range(10):
             routes.as_list(payload(rank), dist.new_group())
         rankguard.flush()
-        return [now - then for now, then in zip(descriptors_and_threads(), before, strict=True)]
+        after = descriptors_and_threads()
+        dist.barrier()  # Gloo closes its sockets to a peer that has ended.
+        return [now - then for now, then in zip(after, before, strict=True)]
 
     job = "guarded"
     guarded = run_job(program, 3, init=False, env=env)
