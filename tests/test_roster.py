@@ -59,7 +59,12 @@ def assert_inactive(guarded_ranks):
 @pytest.mark.parametrize("env", STARTS)
 @pytest.mark.parametrize("unguarded", [(0,), (2,), (1, 2)])
 def test_a_partly_guarded_job_is_right_and_warns_once(unguarded, env):
-    ranks = run_job(every_kind_of_gather, 3, unguarded=unguarded, env=env, store="file")
+    def program(rank):
+        every_kind_of_gather(rank)
+        rankguard.flush()
+        dist.barrier()  # A collector that has left cannot say who lacks a guard.
+
+    ranks = run_job(program, 3, unguarded=unguarded, env=env, store="file")
     guarded = [rank for number, rank in enumerate(ranks) if number not in unguarded]
     assert_inactive(guarded)
     assert str(list(unguarded)) in guarded[0].findings[0].detail
