@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rankguard._settings import GATE_SYNTAX, SYNTAX, variable_for
-from rankguard._syntax import SettingsError, Syntax, is_off, parse
+from rankguard._syntax import SettingsError, Syntax, parse, seconds
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,7 +27,7 @@ _PATHS = "DIR", "FILE"
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "BOOL": ((bool,), "true or false"),
     "N": ((int,), "an integer"),
-    "SECONDS": ((int, float), "a number"),
+    "SECONDS": ((int, float, str), 'a number, or a time such as "30s"'),
     "LIST": ((list, str), "a list of strings"),
     "GLOBS": ((list, str), "a list of strings"),
 }
@@ -74,6 +74,8 @@ def _defaults_from(table: dict[str, Any], path: Path) -> Defaults:
                 f"{path}: [tool.rankguard] has no key {key!r}. Did you mean {nearest}?"
             )
         name, source = _NAMES[key], f"{path}: [tool.rankguard] {key}"
+        if name == "timeout" and isinstance(value, str):
+            value = parse(source, value, seconds)
         if name in _OPTIONS:
             defaults.options[name] = _number(source, value, is_ranks=name == "ranks")
             continue
@@ -91,9 +93,8 @@ def _as_variable(source: str, value: Any, syntax: Syntax, folder: Path) -> str:
     if type(value) not in types or not all(type(item) is str for item in items):
         raise SettingsError(f"{source} is {value!r}, but takes {wording}")
     text = ",".join(items) if isinstance(value, list) else str(value).strip()
-    if syntax.metavar in _PATHS and text and not is_off(text):
-        text = str(folder / os.path.expanduser(text))
-    parse(source, text, syntax.parse)
+    if parse(source, text, syntax.parse) is not None and syntax.metavar in _PATHS:
+        return str(folder / os.path.expanduser(text))
     return text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from rankguard._syntax import (
     boolean,
     choice,
     count,
+    globs,
     integer,
     is_off,
     items,
@@ -38,6 +40,9 @@ OBSERVE_VARIABLE = "RANKGUARD_OBSERVE"
 # `rankguard compare` says here what to change in this run, if anything.
 COMPARE_VARIABLE = "RANKGUARD_COMPARE"
 
+# A second rule, where a space or a semicolon stands in place of the comma.
+_LATER_KIND = re.compile(rf"[^:\s][\s;]+({'|'.join(KINDS + RESULT_KINDS)})(?![^:\s;])", re.I)
+
 
 def _ops(value: object) -> tuple[str, ...]:
     chosen = {choice(item, FAMILIES, "any of") for item in items(value) or [""]}
@@ -46,10 +51,11 @@ def _ops(value: object) -> tuple[str, ...]:
 
 def _ignore(value: object) -> tuple[str, ...]:
     wording = "KIND or KIND:SITE_GLOB, where KIND is one of"
-    rules = (item.partition(":") for item in items(value))
+    if any(map(_LATER_KIND.search, rules := globs(value))):
+        raise ValueError("a list with commas between its items")
     return tuple(
         choice(kind, KINDS + RESULT_KINDS, wording) + colon + glob.strip()
-        for kind, colon, glob in rules
+        for kind, colon, glob in (rule.partition(":") for rule in rules)
     )
 
 
@@ -100,7 +106,7 @@ class Settings:
     chaos: str = setting("off", _chaos, "MODE", "off (the default), fuzz or drill")
     chaos_seed: int | None = setting(None, integer, "N", "the seed for chaos (default: random)")
     chaos_sites: tuple[str, ...] = setting(
-        (), items, "GLOBS", "the sites for chaos; !GLOB excludes"
+        (), globs, "GLOBS", "the sites for chaos; !GLOB excludes"
     )
     accelerator_path: bool = setting(False, boolean)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +15,16 @@ T = TypeVar("T")
 
 TRUE = ("1", "true", "yes", "on")
 FALSE = ("0", "false", "no", "off")
+
+_SECONDS_IN = {
+    **dict.fromkeys(("ms", "millisecond", "milliseconds"), 1e-3),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+}
+_AMOUNT = r"(\d+(?:\.\d+)?|\.\d+) *([a-z]+) *"
+# A file's name or a line's, and then more that no comma sets apart.
+_RUNS_ON = re.compile(r"\.py(:\d+)?[\s;]", re.IGNORECASE)
 
 
 class SettingsError(ValueError):
@@ -80,12 +92,27 @@ def items(value: object) -> tuple[str, ...]:
     return tuple(filter(None, (str(item).strip() for item in value)))
 
 
+def globs(value: object) -> tuple[str, ...]:
+    """A path may have spaces in it, so only a comma can end a glob."""
+    if any(map(_RUNS_ON.search, found := items(value))):
+        raise ValueError("a list with commas between its items")
+    return found
+
+
 def seconds(value: object) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (number := float(str(value))) < math.inf:
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    text = str(value).strip().lower()
+    with contextlib.suppress(KeyError, ValueError):
+        if re.fullmatch(f"(?:{_AMOUNT})+", text):
+            return sum(float(n) * _SECONDS_IN[unit] for n, unit in re.findall(_AMOUNT, text))
+        if 0 <= (number := float(text)) < math.inf:
             return number
-    raise ValueError("a number of seconds, or 0 for never")
+    raise ValueError("a number of seconds, or a time such as 30s, 5m or 1h30m")
 
 
 def path(value: object) -> str | None:
-    return None if is_off(value) else os.path.abspath(os.path.expanduser(str(value).strip()))
+    text = str(value).strip()
+    if text.lower() in TRUE and not isinstance(value, os.PathLike):
+        raise ValueError(f"a path, and is no switch: write ./{text} if that is the name")
+    return None if is_off(text) else os.path.abspath(os.path.expanduser(text))

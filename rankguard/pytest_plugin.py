@@ -65,7 +65,7 @@ def pytest_configure(config: pytest.Config) -> None:
     folder = _make_folder(config, kept_in)
     environment.setenv("RANKGUARD", "1")
     environment.setenv("RANKGUARD_REPORT", folder)
-    config.pluginmanager.register(_Plugin(folder, gate))
+    config.pluginmanager.register(_Plugin(config, folder, gate))
 
 
 def _make_folder(config: pytest.Config, kept_in: str | None) -> str:
@@ -84,8 +84,8 @@ def _make_folder(config: pytest.Config, kept_in: str | None) -> str:
 class _Plugin:
     """All tests share one folder, since a fixture's workers may outlive a test."""
 
-    def __init__(self, folder: str, gate: Gate) -> None:
-        self._folder, self._gate = folder, gate
+    def __init__(self, config: pytest.Config, folder: str, gate: Gate) -> None:
+        self._config, self._folder, self._gate = config, folder, gate
         self._warnings: dict[str, tuple[str, list[str]]] = {}  # By first line: text, and tests.
         self._shortfalls: list[str] = []
         self._read: dict[str, tuple[tuple[int, ...], ProcessReport]] = {}
@@ -113,10 +113,7 @@ class _Plugin:
         self._kinds_in_test.update(finding.first["kind"] for finding in news.findings)
         unexpected = [f for f in news.findings if f.first["kind"] not in expected]
         complaints = [_describe(f) for f in unexpected if f.is_error or self._gate.strict]
-        # JUnit's properties are taken from the teardown's report, which copies the item's.
-        properties = [("rankguard", _describe(finding)) for finding in news.findings]
-        for holder in (item, report):
-            holder.user_properties.extend(properties)
+        self._hand_to_junit(list(map(_describe, news.findings)), item, report)
         if report.when == "call" and report.passed and not self._running:
             complaints += _unmet(expected, self._kinds_in_test)
         if complaints and report.failed:
@@ -141,6 +138,11 @@ class _Plugin:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._totals.update(getattr(report, "rankguard", {}))
+        for text in getattr(report, "rankguard_suite_properties", ()):
+            # Under xdist only the controller has the plugin that writes JUnit's file.
+            for plugin in self._config.pluginmanager.get_plugins():
+                if hasattr(plugin, "add_global_property"):
+                    plugin.add_global_property("rankguard", f"{report.nodeid}: {text}")
         for text in getattr(report, "rankguard_warnings", ()):
             self._warnings.setdefault(text.partition("\n")[0], (text, []))[1].append(report.nodeid)
 
@@ -176,6 +178,17 @@ class _Plugin:
         if totals["paired"] or totals["unpaired"] > 0:
             paired, unpaired = plural(totals["paired"], "call"), max(totals["unpaired"], 0)
             terminalreporter.write_line(f"rankguard: {paired} paired, {unpaired:,} not paired")
+
+    def _hand_to_junit(
+        self, findings: list[str], item: pytest.Item, report: pytest.TestReport
+    ) -> None:
+        if not self._config.pluginmanager.has_plugin("junitxml"):
+            return
+        if self._config.getini("junit_family") == "xunit2":  # Its test cases have no properties.
+            vars(report)["rankguard_suite_properties"] = findings
+        else:  # They are taken from the teardown's report, which copies the item's.
+            for holder in (item, report):
+                holder.user_properties.extend(("rankguard", text) for text in findings)
 
     def _what_is_new(self) -> Iterator[ProcessReport]:
         stats()  # For a job inside this very process: it waits for the verdicts.

@@ -233,7 +233,7 @@ def test_an_annotation_is_at_the_line_in_the_checkout_and_users_text_stays_text(
     (folder / "\n::error title=forged::.jsonl").write_text("no report")
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
     status, output = cli("report", folder, "--format", "github", "--min-verified", 1)
-    finding, notice, shortfall = commands_in(output)
+    shortfall, finding, notice = commands_in(output)
     title = "rankguard: label_mismatch in all_reduce"
     assert (status, *finding[:2]) == (
         1,
@@ -243,6 +243,30 @@ def test_an_annotation_is_at_the_line_in_the_checkout_and_users_text_stays_text(
     assert repr(f"{label}1") in finding[2]
     assert (notice[0], "is not a rankguard report" in notice[2]) == ("notice", True)
     assert shortfall[::2] == ("error", "only 0 calls verified (min-verified is 1)")
+
+
+def test_the_verdict_and_every_finding_are_within_the_annotations_that_github_shows(tmp_path, cli):
+    def program(rank):
+        for line in range(12):
+            source = "\n" * line + "dist.all_gather([torch.zeros(1)] * 2, torch.ones(1) * rank)"
+            exec(compile(source, "many.py", "exec"), {"dist": dist, "torch": torch, "rank": rank})
+
+    run_job(program, env={"RANKGUARD_REPORT": str(tmp_path)})
+    commands = commands_in(cli("report", tmp_path, "--format", "github", "--min-verified", 99)[1])
+    titles = [properties["title"] for _, properties, _ in commands]
+    assert (len(titles), titles[0]) == (10, "rankguard: not a pass")
+    assert titles[-1] == "rankguard: 4 more errors"
+    assert sum(message.count("aliased_output") for _, _, message in commands) == 12
+
+
+def test_reports_and_their_page_are_for_their_owner_alone(tmp_path, cli):
+    def program(rank):
+        os.umask(0)
+        dist.new_group([1, 0])
+
+    run_job(program, env={"RANKGUARD_REPORT": str(folder := tmp_path / "private")})
+    cli("report", folder, "--html", folder / "page.html")
+    assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600] * 3
 
 
 def test_a_clean_report_has_no_annotation_and_a_warning_is_a_warning(folder, cli):

@@ -44,6 +44,8 @@ def source(tmp_path):
         "pyproject.toml",
         "MANIFEST.in",
         "rankguard.pth",
+        "rankguard.start",
+        "rankguard_start.py",
         "README.md",
     ):
         shutil.copy(ROOT / name, copy)
@@ -96,6 +98,15 @@ def test_the_variable_switches_it_on_and_uninstalling_leaves_nothing(
     assert loaded(RANKGUARD_DEEP="1", RANKGUARD_CHAOS="off") == "rankguard"
     assert loaded(RANKGUARD="1") == loaded(RANKGUARD_CHAOS="fuzz") == "rankguard"
     assert (python.parent / "rankguard").exists()
+
+    # What Python does from 3.15, and from 3.18 does alone.
+    [entry] = python.parent.parent.glob("lib/*/site-packages/rankguard.start")
+    code = f"""if True:
+        import os, pkgutil, sys
+        os.environ["RANKGUARD"] = "1"
+        pkgutil.resolve_name({entry.read_text().strip()!r})()
+        sys.exit("rankguard" not in sys.modules)"""
+    check(python, "-c", code, cwd=tmp_path)
 
     if kind == "wheel" or os.environ.get("THOROUGH"):
         job = write_program(tmp_path, JOB)

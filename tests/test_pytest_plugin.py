@@ -191,7 +191,7 @@ def small_suite(pytester, monkeypatch):
 
 @pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
 def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, pytester):
-    result = small_suite("--junitxml=junit.xml", *options)
+    result = small_suite("--junitxml=junit.xml", "-o", "junit_family=xunit1", *options)
     result.assert_outcomes(passed=4, failed=1)
     result.stdout.fnmatch_lines(
         [
@@ -212,6 +212,18 @@ def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, 
         "test_error": ["rankguard error: aliased_output"],
         "test_killed": [],
     }
+
+
+@pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+def test_junits_default_family_gets_the_findings_on_the_suite(options, small_suite, pytester):
+    small_suite("--junitxml=junit.xml", *options)
+    [suite] = ElementTree.parse(pytester.path / "junit.xml").iter("testsuite")
+    assert suite.findall("testcase/properties") == []
+    assert [p.get("value").split(" in ")[0] for p in suite.findall("properties/property")] == [
+        "test_suite.py::test_warning: rankguard warning: group_order",
+        "test_suite.py::test_expected_warning: rankguard warning: group_order",
+        "test_suite.py::test_error: rankguard error: aliased_output",
+    ]
 
 
 def test_strict_fails_a_test_for_a_warning_unless_an_option_says_not(small_suite, pytester):

@@ -1,7 +1,9 @@
 """Switching on and off, and the settings."""
 
+import json
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -116,6 +118,15 @@ def test_a_destroy_that_was_imported_before_the_guard_is_seen():
         ("RANKGUARD_LOG_FORMAT", "xml", "text, json"),
         ("RANKGUARD_OPS", "gather,broadcast", "gather, scatter, all_to_all, reduce_scatter"),
         ("RANKGUARD_IGNORE", "order_mismach:*", "order_mismatch, content_mismatch"),
+        ("RANKGUARD_IGNORE", "hang:x.py group_order", "commas"),
+        ("RANKGUARD_IGNORE", "hang:*/old/* group_order:*/new/*", "commas"),
+        ("RANKGUARD_IGNORE", "hang:x.py:3;y.py", "commas"),
+        ("RANKGUARD_CHAOS_SITES", "x.py y.py", "commas"),
+        ("RANKGUARD_REPORT", "1", "a path, and is no switch: write ./1"),
+        ("RANKGUARD_STORE", "True", "a path"),
+        ("RANKGUARD_STALL", "30 parsecs", "30s, 5m"),
+        ("RANKGUARD_STALL", "1m30", "30s, 5m"),
+        ("RANKGUARD_STALL", "-1s", "30s, 5m"),
         ("RANKGUARD_BATCH", "0", "an integer from 1"),
         ("RANKGUARD_DEEP", "very", "1, true, yes, on, 0"),
         ("RANKGUARD_CHAOS", "lots", "off, fuzz, drill"),
@@ -132,6 +143,25 @@ def test_a_bad_value_stops_the_job_before_it_starts(variable, value, choices):
     assert value in rank.value[0]
     assert choices in rank.value[0]
     assert not rank.value[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "meaning"),
+    [
+        ("stall", "30s", 30),
+        ("stall", " 1.5 Min ", 90),
+        ("stall", "1h30m", 5400),
+        ("stall", "500ms", 0.5),
+        ("stall", "1e2", 100),
+        ("stall", timedelta(minutes=2), 120),
+        ("ignore", "hang:my runs/x.py, hang: hang/*", ["hang:my runs/x.py", "hang:hang/*"]),
+        ("ignore", "hang:a hang/x.py", ["hang:a hang/x.py"]),
+    ],
+)
+def test_a_value_is_read_as_people_write_it(name, value, meaning, tmp_path):
+    run_job(lambda rank: rankguard.enable(report=tmp_path, **{name: value}), 1)
+    [file] = tmp_path.iterdir()
+    assert json.loads(file.read_text().splitlines()[0])["settings"][name] == meaning
 
 
 def test_a_bad_keyword_changes_nothing():

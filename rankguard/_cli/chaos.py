@@ -17,7 +17,7 @@ from rankguard._cli.common import (
     add_tolerance_option,
     command_of,
     open_if_named,
-    positive_number,
+    positive_seconds,
     show_failure,
     show_progress,
     unwind_on_signals,
@@ -67,7 +67,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--sites", metavar="GLOBS", help="the sites to try; !GLOB excludes")
     parser.add_argument(
         "--timeout",
-        type=positive_number,
+        type=positive_seconds,
         metavar="SECONDS",
         help="when a run counts as hung (default: 4 times the baseline, and at least 20)",
     )

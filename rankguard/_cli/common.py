@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, TextIO
 
 from rankguard._reporting.render import write_lines
+from rankguard._reporting.report_file import owner_only
+from rankguard._syntax import seconds
 
 
 class UsageError(Exception):
@@ -41,7 +43,7 @@ def add_tolerance_option(parser: argparse.ArgumentParser) -> None:
 
 def open_if_named(path: str | None) -> AbstractContextManager[TextIO | None]:
     """Open a command's output before any run, so that a bad path costs none."""
-    return open(path, "w", encoding="utf-8") if path else nullcontext()
+    return open(path, "w", encoding="utf-8", opener=owner_only) if path else nullcontext()
 
 
 def show_progress(text: str) -> None:
@@ -65,6 +67,14 @@ def unwind_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+
+def positive_seconds(text: str) -> float:
+    try:
+        return positive_number(str(seconds(text)))
+    except (ValueError, argparse.ArgumentTypeError):
+        message = f"{text!r} is not a positive number of seconds, or a time such as 5m"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def positive_number(text: str) -> float:

@@ -8,24 +8,42 @@ from collections.abc import Iterator
 from rankguard._reporting.gate import Outcome
 from rankguard._reporting.merge import MergedFinding, MergedReport
 from rankguard._reporting.render import caveats, finding_lines, text_of, title_of, verdict_line
-from rankguard._text import printable
+from rankguard._text import plural, printable
 
+_MOST_OF_A_LEVEL = 10  # GitHub shows no more annotations than this for one step.
 _IN_A_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
 _IN_A_PROPERTY = _IN_A_MESSAGE | {":": "%3A", ",": "%2C"}
 
 
 def workflow_commands(report: MergedReport, outcome: Outcome) -> Iterator[str]:
     """Users' text is only ever inside a command, where the runner cannot take it for another."""
-    for finding in report.findings:
-        level = "error" if finding.is_error else "warning"
-        message = "\n".join(printable(text_of(line)) for line in finding_lines(finding))
-        yield _command(level, message, **_place(finding), title=f"rankguard: {title_of(finding)}")
-    if notes := list(map(printable, caveats(report))):
-        yield _command("notice", "\n".join(notes), title="rankguard: this report has gaps")
-    nothing = ["nothing was checked"] * (report.is_empty and not report.findings)
+    nothing = ["nothing was checked"] if report.is_empty and not report.findings else []
     if shortfalls := [*map(printable, outcome.shortfalls), *nothing]:
         yield _command("error", "\n".join(shortfalls), title="rankguard: not a pass")
+    errors = [finding for finding in report.findings if finding.is_error]
+    warnings = [finding for finding in report.findings if not finding.is_error]
+    yield from _annotations(
+        "error", errors, _MOST_OF_A_LEVEL - 1 if shortfalls else _MOST_OF_A_LEVEL
+    )
+    yield from _annotations("warning", warnings, _MOST_OF_A_LEVEL)
+    if notes := list(map(printable, caveats(report))):
+        yield _command("notice", "\n".join(notes), title="rankguard: this report has gaps")
     yield text_of(verdict_line(report, outcome))
+
+
+def _annotations(level: str, findings: list[MergedFinding], room: int) -> Iterator[str]:
+    """One for each finding. If there is no room for that, the last holds all the rest."""
+    shown = findings if len(findings) <= room else findings[: room - 1]
+    for finding in shown:
+        title = f"rankguard: {title_of(finding)}"
+        yield _command(level, _message(finding), **_place(finding), title=title)
+    if rest := findings[len(shown) :]:
+        title = f"rankguard: {plural(len(rest), f'more {level}')}"
+        yield _command(level, "\n\n".join(map(_message, rest)), title=title)
+
+
+def _message(finding: MergedFinding) -> str:
+    return "\n".join(printable(text_of(line)) for line in finding_lines(finding))
 
 
 def _place(finding: MergedFinding) -> dict[str, str]:

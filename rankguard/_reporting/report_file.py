@@ -36,7 +36,7 @@ class ReportFile:
         self._warned = False
 
     def append(self, entry: Entry) -> None:
-        with self._forgiving(), open(self._path, "a") as file:
+        with self._forgiving(), open(self._path, "a", opener=owner_only) as file:
             file.write(_lines([_finding_record(entry)]))
 
     def refresh(self, ledger: Ledger, stall: Finding | None, summary: Record | None) -> None:
@@ -53,7 +53,7 @@ class ReportFile:
         with self._forgiving():
             os.makedirs(self.folder, exist_ok=True)
             try:
-                with open(draft, "w") as file:
+                with open(draft, "w", opener=owner_only) as file:
                     file.write(_lines(records))
                 os.replace(draft, self._path)
             finally:
@@ -74,6 +74,11 @@ class ReportFile:
                     f"cannot write the report in {self.folder}: {error.strerror}."
                     " The job goes on, and findings are still logged.",
                 )
+
+
+def owner_only(path: str, flags: int) -> int:
+    """An `opener` for files that quote the program's source or its log context."""
+    return os.open(path, flags, 0o600)
 
 
 def _lines(records: Iterable[Record]) -> str:
