@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rankguard import _reasons as reasons
 from rankguard._site import UNKNOWN_SITE, Site
 
 if TYPE_CHECKING:
@@ -128,8 +129,9 @@ class Chunks:
 
 # A coalesced call has several parts; any other has one, or none on a rank that does not take part.
 Parts = Sequence[Chunks]
-# From the size of its group, a call's outputs and inputs. It may raise if torch would.
-LayOut = Callable[[int], tuple[Parts, Parts]]
+# A call's outputs and inputs, from the size of its group and whether its backend ignores strides.
+# It may raise if torch would.
+LayOut = Callable[[int, bool], tuple[Parts, Parts]]
 
 
 @dataclass(slots=True)
@@ -166,8 +168,12 @@ def require_memory(parts: Parts) -> None:
     for tensor in tensors_of(parts):
         storage = tensor.untyped_storage()
         if tensor.numel() and span_of(tensor)[1] > storage.data_ptr() + storage.nbytes():
-            raise MemoryGone
+            raise Unreadable(reasons.OUTPUT_GONE)
 
 
-class MemoryGone(Exception):
-    """A tensor's storage was resized from under it."""
+class Unreadable(Exception):
+    """A call's tensors cannot be read. The call is counted as unverified, with `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankguard._call import ALL_PATTERNS, RECEIVE, SEND
 from rankguard._site import UNKNOWN_SITE, Site
@@ -38,6 +38,8 @@ class Description(NamedTuple):
     module: str = ""
     # For an all-to-all in a small group: this rank's place, and the bytes for and from each rank.
     splits: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
+    runs_as_sum: bool = False  # It is a barrier, which its backend runs as a sum of one float.
+    is_unsure: bool = False  # The ranks may have begun to count at different calls.
 
     @property
     def site(self) -> Site:
@@ -85,10 +87,10 @@ def ends_of(channel: str) -> tuple[int, ...]:
 
 @lru_cache(maxsize=4096)
 def decode_description(text: bytes) -> Description:
-    def frozen(value: object) -> object:
+    def frozen(value: object) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    return Description._make(map(frozen, json.loads(text.decode(errors="surrogatepass"))))
+    return Description(*map(frozen, json.loads(text.decode(errors="surrogatepass"))))
 
 
 class Launched(NamedTuple):
@@ -112,6 +114,8 @@ class Threads(NamedTuple):
     inside: str = ""  # The library function that this thread is in, if any.
     waiting: tuple[int, ...] = ()  # The threads that wait for a call.
     may_go_on: bool = True  # One of them has a timeout, or some other thread may make a call.
+    may_be_waiting: bool = False  # One may wait for an asynchronous call where we cannot see it.
+    is_single: bool = True  # Only one thread may make a call, and it is not in `backward()`.
 
 
 @dataclass
@@ -129,10 +133,20 @@ class Position:
     partings: Mapping[str, str] = field(default_factory=dict)  # In words, for groups it collects.
     stalled: Sequence[str] = ()  # The keys of the groups that have stood still for long enough.
     moving: Sequence[str] = ()  # The keys of the groups on which it keeps making calls.
+    # On a device an asynchronous call counts as a blocking one, unless it is among these, which
+    # the program has not waited for. Each is a channel and a number.
+    posted: Collection[tuple[str, int]] = ()
+    is_busy: bool = False  # It is seen not to be waiting for a call that it has only posted.
+    has_one_queue: bool = True  # Its next call on a device will be queued behind its earlier ones.
+    timing_out: Mapping[str, int] = field(default_factory=dict)  # By channel: up to which call.
     has_failed: bool = False  # A call has just failed, for lack of a peer or of time.
     notice: tuple[str, int] | None = None  # The channel and number of a stall that is open.
     has_spoken: bool = False  # It is the rank that gave notice of that stall.
     is_doomed: bool = False  # It has been told that its wait is hopeless.
+    knows_of_abort: bool = False  # It has been told that its backend is about to end the process.
+
+    def is_timing_out(self, channel: str, number: int) -> bool:
+        return number <= self.timing_out.get(channel, 0)
 
 
 Positions = Mapping[int, Position]  # By global rank.

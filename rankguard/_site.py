@@ -27,6 +27,7 @@ class Site:
     # Hashes of the outermost function's name, and then of ever more of the stack, from the inside.
     # They do not depend on install paths.
     signature: bytes = bytes(SIGNATURE_BYTES)
+    depths: tuple[int, ...] = ()  # How much of `stack` each of those levels covers.
     owner: str | None = None  # The sharding library that made the call for itself.
     in_checkpoint: bool = False
     in_rooted_helper: bool = False
@@ -45,10 +46,20 @@ class Site:
         at = self.stack.index(self.where) if self.where in self.stack else len(self.stack)
         return self.where, *self.stack[at + 1 : at + 1 + _CALLERS]
 
+    def lines_in(self, level: int) -> tuple[str, ...]:
+        """Those that a level of the signature covers."""
+        return self.stack[: self.depths[level]] if self.depths else self.stack
+
     @property
     def is_ddps_own(self) -> bool:
         """Whether the Work goes to DDP, and not to a hook of the program's."""
         return not self.returns_handle and (self.by_ddp or self.owner == "DDP")
+
+    @property
+    def may_be_left_posted(self) -> bool:
+        """For an asynchronous call. If not, its maker waits for it, perhaps unseen in C++."""
+        is_librarys = self.owner is not None and not (self.returns_handle or self.functional)
+        return not (self.blocks or self.by_ddp or self.compiled or self.waits_in_cpp or is_librarys)
 
     def matches(self, pattern: str) -> bool:
         return any(_matches(line, pattern) for line in (self.where, self.via) if line)

@@ -94,15 +94,13 @@ enable.__signature__ = _KEYWORDS  # type: ignore[attr-defined]
 
 def disable() -> None:
     """Stop guarding, and take out our hooks. Once groups exist, all ranks call it together."""
-    global _wanted, _lifecycle, _patches
+    global _wanted
     with _lock:
         _wanted = False
         _keywords.clear()
-        if _lifecycle is not None and _patches is not None:
+        if _lifecycle is not None:
             _lifecycle.leave()
-            _lifecycle.configure_deep(False)
-            _patches.undo()
-        _lifecycle = _patches = None
+        _uninstall()
 
 
 def is_enabled() -> bool:
@@ -199,6 +197,14 @@ def _install() -> None:
         )
 
 
+def _uninstall() -> None:
+    global _lifecycle, _patches
+    if _lifecycle is not None and _patches is not None:
+        _lifecycle.configure_deep(False)
+        _patches.undo()
+    _lifecycle = _patches = None
+
+
 def _before_job() -> bool:
     """The environment is read again here: a forked worker sets its own after our import."""
     if switched_off():
@@ -236,8 +242,13 @@ def _at_exit() -> None:
         reporter.has_crashed = is_ending_in_failure()
         if _lifecycle is not None:
             _lifecycle.process_exiting()
+        reporter.process_ending()
         reporter.summarise()
         reporter.callbacks.finish()
+    # Python never frees torch's C++ classes, nor what our hooks on them refer to. That includes the
+    # groups, whose destructors finish the last calls and delete a store's file.
+    with log_internal_errors:
+        _uninstall()
     if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")
         exit_with_failure()

@@ -20,6 +20,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def first_line(error: BaseException) -> str:
+    """Torch's errors go on with a C++ stack."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def indented(*texts: str) -> list[str]:
     return [f"  {line}" for text in texts for line in text.split("\n")]
 

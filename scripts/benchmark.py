@@ -219,7 +219,7 @@ def store(rounds):
     """What a message costs the server, when its receiver is waiting for it."""
     show("Message", "Server CPU", "As `budget.py` prices it")
     with store_server() as (port, cpu_seconds):
-        sender, receiver = (StoreSocket("127.0.0.1", port, name) for name in "ab")
+        sender, receiver = (StoreSocket("127.0.0.1", port, name, "") for name in "ab")
         for nbytes, count in ((64, 300 * rounds), (1 << 14, 100 * rounds), (1 << 17, 20 * rounds)):
             started = cpu_seconds()
             for _ in range(count):

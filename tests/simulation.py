@@ -119,10 +119,13 @@ class Rank:
         self.log += [f"{problem.kind}: {problem.detail}"] * logs
         return True
 
-    def open_stall(self, problem, launched, state, threads, notice, is_doomed):
+    def open_stall(self, problem, launched, state, threads, notice):
         self.stall = problem
         self.log += [f"{notice}: {problem.detail}"] * bool(notice)
         return True
+
+    def give_hang(self, logs, calls_back):
+        self.log += [f"hang: {self.stall.detail}"] * logs
 
     def close_stall(self, notice):
         self.stall = None

@@ -11,7 +11,7 @@ from torch.distributed.tensor import _collective_utils
 import rankguard
 from rankguard._intercept import kernels, windows
 from rankguard._intercept.work import raw_wait
-from rankguard._journal import readings
+from rankguard._journal import downloads, readings
 from rankguard._reporting.reporter import reporter
 from tests import routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, run_job
@@ -23,7 +23,15 @@ class SlowDevice:
 
     def __init__(self):
         self.copies, self.host_syncs = [], 0
-        readings.start_copy = lambda *copy: self.copies.append(copy) or self
+        downloads.start_copy = lambda *copy: self.copies.append(copy)
+        wait = downloads.PinnedDownload.wait
+
+        def waiting(download, seconds):
+            if self.copies:
+                self.synchronize()
+            return wait(download, seconds)
+
+        downloads.PinnedDownload.wait = waiting
 
     def catch_up(self):
         while self.copies:
@@ -120,7 +128,7 @@ def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
         # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.
         windows._opening(lambda: None)()
         routes.flat(payload(rank))
-        windows._closing(lambda: None)()
+        windows._closing(lambda: None, lambda work: None)()
         capturing.append(True)
         routes.flat(payload(rank))
         capturing.clear()

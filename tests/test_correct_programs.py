@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import threading
 import time
 import weakref
 from datetime import timedelta
@@ -21,6 +22,7 @@ from tests.jobs import (
     ACCELERATOR_PATH,
     DEEP,
     LAZY,
+    PATHS,
     RAISE,
     REPAIR,
     SETTINGS,
@@ -527,3 +529,48 @@ def test_in_debug_mode_one_rank_may_call_its_backend_itself():
     ranks = run_job(program, init=False)
     assert_clean(ranks)
     assert [rank.stats.verified for rank in ranks] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "env", [*PATHS, pytest.param(RAISE, id="raise"), pytest.param(DEEP, id="deep")]
+)
+def test_a_watchdog_thread_may_poll_the_work_that_the_main_thread_waits_for(env):
+    def program(rank):
+        pending, stop, count = [], threading.Event(), 500_000
+
+        def watch():
+            while not stop.wait(0.0005):
+                [work.is_completed() for work in pending[:]]
+
+        (watchdog := threading.Thread(target=watch)).start()
+        for step in range(60):
+            output, mine = torch.empty(2 * count), torch.full((count,), rank + step + 1.0)
+            pending.append(dist.all_gather_into_tensor(output, mine, async_op=True))
+            time.sleep(0.001 * (step % 8))
+            pending[0].wait()
+            output[-count:].zero_(), mine.zero_(), pending.clear()
+        stop.set(), watchdog.join()
+
+    assert_clean(run_job(program, env=env), verified=60)
+
+
+@pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
+@pytest.mark.parametrize("inside", [(0,), (0, 1)], ids=["on one rank", "on all"])
+def test_a_gather_inside_a_function_transform_is_counted_silently(inside, env):
+    def program(rank):
+        def loss(x):
+            mine = x.detach() + rank
+            everyone = [torch.empty_like(mine) for _ in range(2)]
+            dist.all_gather(everyone, mine, async_op=True).wait()
+            dist.all_reduce(mine)
+            return (x * everyone[1]).sum()
+
+        earlier = dist.all_gather(routes.empty_slots(payload(rank)), payload(rank), async_op=True)
+        result = (torch.func.grad(loss) if rank in inside else loss)(torch.ones(3))
+        earlier.wait()
+        return result.sum().item()
+
+    ranks = run_job(program, env=env)
+    assert_clean(ranks)
+    assert_clean(ranks[:1], 1, {"tensors have no memory of their own": 1})
+    assert [rank.value for rank in ranks] == [6, 6]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rankguard._call import Chunks, MemoryGone
+from rankguard._call import Chunks, Unreadable
 from rankguard._digests import torch_ops
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
@@ -169,7 +169,7 @@ def test_a_quantized_tensor_is_digested_as_its_integers(digests, dtype):
 
 def test_memory_that_has_been_freed_is_neither_read_nor_allocated_again():
     (tensor := torch.ones(100)).untyped_storage().resize_(0)
-    with pytest.raises(MemoryGone):
+    with pytest.raises(Unreadable):
         on_device(listed(tensor))
     assert tensor.untyped_storage().nbytes() == 0
 

@@ -11,6 +11,7 @@ import tracemalloc
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankguard
 from tests import routes
@@ -65,7 +66,7 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
 
 
 @needs_proc
-def test_a_job_costs_one_thread_and_five_descriptors_until_it_is_disabled(store_server):
+def test_a_job_costs_one_thread_and_four_descriptors_until_it_is_disabled(store_server):
     def program(rank, start):
         start(store=dist.TCPStore("127.0.0.1", store_server.port))
         routes.flat(payload(rank))
@@ -79,7 +80,7 @@ def test_a_job_costs_one_thread_and_five_descriptors_until_it_is_disabled(store_
 
     for rank in run_job(program, init=False):
         [descriptors, threads], listed = rank.value
-        assert (descriptors <= 5, threads, listed) == (True, 1, 1)
+        assert (descriptors <= 4, threads, listed) == (True, 1, 1)
 
 
 @pytest.mark.parametrize("env", [{}, RAISE | {"RANKGUARD_BATCH": "100000"}])
@@ -136,3 +137,97 @@ def test_past_the_memory_budget_calls_are_counted_and_not_recorded(store_server)
         assert rank.findings == []
         assert rank.stats.unverified == {"over the memory budget": 101 - rank.stats.verified}
         assert 10 < rank.stats.verified < 90
+
+
+def gather_flat(output, mine):
+    return dist.all_gather_into_tensor(output, mine, async_op=True)
+
+
+def rejected(output, mine):
+    with pytest.raises(RuntimeError):
+        dist.all_gather_into_tensor(output, torch.ones(3))
+
+
+WAYS_TO_DROP = {
+    "never waited for": lambda *tensors: (gather_flat(*tensors), time.sleep(0.05)),
+    "then an all_reduce": lambda *t: (gather_flat(*t), dist.all_reduce(torch.ones(1))),
+    "a barrier": lambda *tensors: (gather_flat(*tensors), dist.barrier()),
+    "a barrier's future": lambda *t: (
+        gather_flat(*t),
+        dist.barrier(async_op=True).get_future().wait(),
+    ),
+    "its future": lambda *tensors: gather_flat(*tensors).get_future().wait(),
+    "rejected": rejected,
+}
+
+
+@pytest.mark.parametrize("env", PATHS)
+@pytest.mark.parametrize("way", WAYS_TO_DROP)
+def test_an_output_that_the_program_has_dropped_is_freed_by_the_next_call(way, env):
+    def program(rank):
+        gc.disable()
+        storages, others = [], dist.new_group()
+        for _ in range(12):
+            output = torch.empty(2048)
+            WAYS_TO_DROP[way](output, torch.ones(1024))
+            storages.append(StorageWeakRef(output.untyped_storage()))
+            del output
+        dist.barrier(others)  # So that the calls have ended, with no sign of it on their group.
+        time.sleep(0.3)
+        last = gather_flat(torch.empty(2048), torch.ones(1024))
+        alive = sum(not storage.expired() for storage in storages)
+        last.wait()
+        return alive
+
+    assert all(rank.value <= 1 for rank in run_job(program, env=env))
+
+
+def test_outputs_that_the_program_keeps_are_checked_at_a_barrier_though_their_handles_are_gone():
+    def program(rank):
+        outputs = [torch.empty(2) for _ in range(30)]
+        for step, output in enumerate(outputs):
+            gather_flat(output, torch.ones(1) * (step + rank))
+            time.sleep(0.01)
+        dist.barrier()
+
+    assert_clean(run_job(program), verified=30)
+
+
+def test_the_programs_locals_are_freed_without_the_garbage_collector():
+    def job(rank, start):
+        weights = torch.ones(4)
+        start()
+        routes.flat(payload(rank))
+        destroy()
+        return StorageWeakRef(weights.untyped_storage())
+
+    def program(rank, start):
+        gc.disable()
+        return job(rank, start).expired()
+
+    assert [rank.value for rank in run_job(program, init=False)] == [True, True]
+
+
+def test_ever_new_lines_take_bounded_memory_and_every_call_is_still_counted():
+    def program(rank):
+        names, held = {"dist": dist, "slots": [torch.ones(1)], "mine": torch.ones(1)}, []
+        for lap in range(3):
+            for line in range(4096):
+                exec(compile("dist.all_gather(slots, mine)", f"<{lap}, {line}>", "exec"), names)
+            rankguard.flush()
+            gc.collect()
+            held.append(len(gc.get_objects()))
+        return held[2] - held[1]
+
+    assert_clean(ranks := run_job(program, 1, timeout=180), verified=3 * 4096)
+    assert ranks[0].value < 4096  # Less than one object for each line.
+
+
+def test_ever_new_findings_are_counted_together_after_the_first_thousand():
+    def program(rank):
+        names = {"dist": dist, "slots": [torch.ones(1)] * 2, "mine": torch.ones(1)}
+        for line in range(1100):
+            exec(compile("dist.all_gather(slots, mine)", f"<{line}>", "exec"), names)
+
+    rank = run_job(program, timeout=120)[0]
+    assert (rank.stats.warnings, rank.stderr.count("rankguard: aliased_output")) == (1100, 1001)

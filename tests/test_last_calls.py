@@ -1,6 +1,8 @@
 """The file of a process's last calls."""
 
+import fcntl
 import os
+import socket
 import time
 
 import pytest
@@ -91,3 +93,25 @@ def test_a_report_of_a_job_that_was_killed_in_step_has_no_finding(tmp_path):
         finding["kind"] for finding in report_on(tmp_path)[1]["findings"]
     ]
     assert len(list(tmp_path.glob("*.calls1"))) == 2
+
+
+@pytest.mark.parametrize("locks", ["always granted", "held only on their own host"])
+def test_a_live_rank_does_not_look_dead_in_a_shared_folder(locks):
+    def program(rank, start):
+        real = fcntl.flock
+
+        def flock(file, kind):
+            if locks != "always granted" and file.name.endswith(f"-{rank}.calls1"):
+                real(file, kind)
+
+        fcntl.flock = flock
+        if locks != "always granted":
+            socket.gethostname = lambda: f"node-{rank}"
+        start()
+        dist.all_reduce(torch.ones(1))
+        time.sleep(4 * rank)
+        for _ in range(5):
+            dist.all_reduce(torch.ones(1))
+
+    assert_clean(ranks := run_job(program, init=False))
+    assert [(rank.stats.paired, rank.stats.unpaired) for rank in ranks] == [(6, {})] * 2

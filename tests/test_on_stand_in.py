@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from rankguard._digests.device import digester_for
+from rankguard._journal import readings
 from tests import faults, routes, stand_in
 from tests import test_other_collectives as others
 from tests.jobs import (
@@ -336,6 +337,7 @@ def test_a_call_that_fails_inside_its_launch_is_the_one_that_hung(op):
 def test_the_digests_kernels_are_loaded_before_a_receive_can_occupy_the_device():
     def program(rank):
         digester_for.cache_clear()
+        readings._loaded.clear()
         dist.recv(one(), 1) if rank == 0 else dist.send(one(), 0)
         return digester_for.cache_info().currsize
 

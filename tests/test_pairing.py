@@ -522,11 +522,11 @@ def test_a_call_in_a_window_is_paired_with_one_made_singly_and_an_estimate_takes
         if rank:  # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.
             windows._opening(lambda: None)()
         dist.all_reduce(ones(1))
-        windows._closing(lambda: None)()
+        windows._closing(lambda: None, lambda work: None)()
         windows._opening(lambda: None, estimates=True)()
         with rankguard.label(rank):
             dist.all_reduce(ones(1))
-        windows._closing(lambda: None)()
+        windows._closing(lambda: None, lambda work: None)()
 
     ranks = run_job(program, env=ACCELERATOR_PATH)
     assert_clean(ranks)

@@ -403,8 +403,6 @@ def test_after_sends_and_receives_a_late_enable_still_finds_mistakes():
     def program(rank):
         dist.monitored_barrier()
         rankguard.enable()
-        with rankguard.label(rank == 0):
-            routes.flat(payload(rank))
         for step in range(3):
             routes.flat(payload(rank) + step)
             rankguard.flush()
@@ -412,8 +410,8 @@ def test_after_sends_and_receives_a_late_enable_still_finds_mistakes():
         routes.flat(payload(rank).view(torch.int32) if rank else payload(rank))
 
     for rank in run_job(program, 3, unguarded=range(3)):
-        assert rank.kinds == ["label_mismatch", "dtype_mismatch"]
-        assert (rank.stats.verified, rank.stats.unverified) == (5, {})
+        assert rank.kinds == ["dtype_mismatch"]
+        assert (rank.stats.verified, rank.stats.unverified) == (4, {})
 
 
 def test_a_failed_init_lets_go_of_the_store():

@@ -1,8 +1,11 @@
 """The audit works on any store, and a store that fails costs verdicts and nothing else."""
 
 import fcntl
+import itertools
 import os
+import resource
 import signal
+import socket
 import sys
 import time
 
@@ -10,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import rankguard
-from rankguard._intercept.stores import connect
+from rankguard._intercept.stores import KEYS, borrow
 from tests import faults, routes
 from tests.jobs import (
     ACCELERATOR_PATH,
@@ -100,6 +103,7 @@ def test_on_a_store_that_lacks_an_operation_the_guard_is_inactive(tmp_path):
 
     for rank in run_job(program, init=False):
         assert (rank.kinds, rank.stats.unverified) == (["guard_inactive"], {"guard inactive": 2})
+        assert "the job's store cannot be written" in rank.findings[0].detail
 
 
 def test_an_idle_job_does_not_grow_its_file_store(tmp_path):
@@ -229,6 +233,96 @@ def test_a_poll_whose_time_is_up_before_it_has_begun_to_wait_still_returns():
     """It takes a pause of a microsecond at just the wrong moment, hence the many polls."""
 
     def program(rank, start):
-        return any(connect(dist.HashStore(), "inbox", 1).pop(1e-9) for _ in range(30_000))
+        return any(borrow(dist.HashStore(), KEYS, "inbox", 1).pop(1e-9) for _ in range(30_000))
 
     assert run_job(program, 1, init=False, timeout=30)[0].value is False
+
+
+@needs_queues
+@pytest.mark.parametrize("error", [ConnectionResetError, ConnectionRefusedError])
+@pytest.mark.parametrize("failures", [1, 3, 1000])
+def test_connections_that_the_server_turns_away_cost_no_check(error, failures):
+    def program(rank, start):
+        real, attempts = socket.create_connection, itertools.count(1)
+
+        def connect(*arguments):
+            if rank == 1 and next(attempts) <= failures:
+                raise error
+            return real(*arguments)
+
+        socket.create_connection = connect
+        start()
+        gathers(rank, 3)
+
+    assert_clean(run_job(program, init=False), verified=3)
+
+
+@needs_queues
+def test_a_connection_that_is_cut_in_the_midst_of_a_job_is_made_again():
+    def program(rank, start):
+        real, made = socket.create_connection, []
+        socket.create_connection = lambda *arguments: made.append(real(*arguments)) or made[-1]
+        start()
+        gathers(rank, 3)
+        rankguard.flush()
+        dist.barrier()
+        count = len(made)
+        made[-1].shutdown(socket.SHUT_RDWR)
+        await_condition(lambda: len(made) > count)
+        gathers(rank, 3)
+
+    assert_clean(run_job(program, init=False), verified=6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(("limit", "ours"), [(1024, 1), (256, 0)])
+def test_a_rank_takes_one_of_the_servers_descriptors_if_it_has_them_to_spare(
+    limit, ours, store_server
+):
+    def program(rank, start):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+        start(store=dist.PrefixStore(job, dist.TCPStore("127.0.0.1", store_server.port)))
+        gathers(rank, 3)
+        rankguard.flush()
+        dist.barrier()
+        count = len(os.listdir(f"/proc/{store_server.pid}/fd"))
+        dist.barrier()
+        return count
+
+    job = "plain"
+    plain = run_job(program, 3, init=False, unguarded=range(3))
+    job = "guarded"
+    guarded = run_job(program, 3, init=False)
+    assert_clean(guarded, verified=3)
+    assert guarded[0].value - plain[0].value == 3 * ours
+
+
+@pytest.mark.parametrize(
+    "call", [routes.as_list, lambda mine, group: dist.all_reduce(mine, group=group)]
+)
+@pytest.mark.parametrize("gone", [0, 1])
+def test_one_wait_for_a_peer_that_is_gone_serves_all_groups(call, gone, store_server, tmp_path):
+    """With a wait for each group, the job would not end within its timeout."""
+
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        groups, survivors = [dist.new_group() for _ in range(40)], dist.new_group([1 - gone, 2])
+        for group in groups:
+            call(payload(rank), group)
+        dist.barrier()
+        if rank == gone:
+            os._exit(0)
+        for group in groups:
+            dist.destroy_process_group(group)
+        before = rankguard.stats().verified
+        routes.as_list(payload(rank), survivors)
+        rankguard.flush()
+        return rankguard.stats().verified - before
+
+    def on_its_own_host(rank):
+        (tmp_path / str(rank)).mkdir()
+        return {"TMPDIR": str(tmp_path / str(rank))}
+
+    ranks = run_job(program, 3, init=False, env=on_its_own_host, timeout=30)
+    assert [ranks[rank].value for rank in (1 - gone, 2)] == [1, 1]

@@ -16,8 +16,8 @@ class Balanced(NamedTuple):
 class Tags(NamedTuple):
     """The senders' tags as they concern one receiver, by field, in slot order."""
 
-    origin: int | None  # None if the senders' differ.
-    on_device: bool | None  # Which digest they took. Likewise.
+    origin: int | None  # None if the senders' differ, or if one is unsure of its numbers.
+    on_device: bool | None  # Which digest they took. None if they differ.
     sites: tuple[bytes, ...]
     labels: tuple[str | None, ...]
     modules: tuple[str, ...]

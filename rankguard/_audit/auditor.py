@@ -66,7 +66,7 @@ class Auditor:
             self._leave_groups([part], now, reasons.TAGS_LOST)
             part.member.abandon(reason)
             part.pairing.end_after(0, Failure(reason))
-            del self.watch.clock.members[part.pairing]
+            self.watch.forget(part.pairing)
             del self._parts[state.key]
             self._dropped.append(state.key)
             decode_description.cache_clear()  # Or the calls of past groups would fill it.
@@ -224,6 +224,7 @@ class Auditor:
             for part in self._parts.values():
                 if sender in part.group_ranks:
                     self._on_departure(part, sender, now)
+            self.watch.on_departure()
 
     def _on_departure(self, part: GroupAudit, rank: int, now: float) -> None:
         part.on_departure(rank, now)

@@ -14,6 +14,8 @@ TAGS_SHARE = 0.01
 LARGE_JOB = 64
 
 TICK_SECONDS = 1.0
+# How long a call waits for its device under `raise`. The device may be waiting for a late rank.
+LONGEST_DEVICE_WAIT = 30.0
 POSITION_BYTES = 4096  # A rank's answer in an inquiry, and its ruling.
 JOURNAL_BYTES = 64 << 20
 COLLECTION_BYTES = 64 << 20
@@ -48,6 +50,11 @@ def longest_grace(world_size: int) -> float:
 def longest_silence(world_size: int) -> float:
     """After this long, a rank that has been asked where it is does not answer."""
     return 1.5 + world_size * 1e-3
+
+
+def notice_before_abort(timeout: float, world_size: int) -> float:
+    """How long before a backend's timeout a hang is told. A launch is seen up to a tick late."""
+    return min(10 + world_size * 2e-3, timeout / 4) + min(TICK_SECONDS, timeout / 2)
 
 
 def most_findings(size: int) -> int:

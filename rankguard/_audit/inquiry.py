@@ -30,6 +30,8 @@ class Ruling(NamedTuple):
     speaks: bool
     is_doomed: bool
     awaits_the_dead: bool
+    times_out: bool
+    busy_at: tuple[str, ...]
 
     def as_row(self) -> Row:
         number, call = self.launched[:2]
@@ -46,9 +48,9 @@ def ruling_from(row: Row) -> Ruling:
 def ruling_for(rank: int, explanation: Explanation | None) -> Ruling | None:
     if explanation is None or rank not in explanation.calls:
         return None
-    problem, calls, speaker, mismatch, doomed, awaits_the_dead = explanation
+    problem, calls, speaker, mismatch, doomed = explanation[:5]
     launched = Launched(*calls[rank])
-    return Ruling(problem, launched, mismatch, rank == speaker, rank in doomed, awaits_the_dead)
+    return Ruling(problem, launched, mismatch, rank == speaker, rank in doomed, *explanation[5:])
 
 
 class Inquiry:

@@ -239,7 +239,7 @@ class Member:
             entry.posted = _Posted.SUMMARY
             return True
         if plan.route.sends(plan.group.rank):
-            tag = make_tag(plan, state.origin, sent) if sent else None
+            tag = make_tag(plan, state.origin_for(record.number), sent) if sent else None
             row = record.number, plan.form, record.state is not State.CLOSED, tag
             # A scatter's root speaks for each receiver, who gets a window of the digests.
             nbytes = min(len(sent or b""), 8 * WINDOW) if pattern.rooted else 3 * len(sent or b"")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Raise this with any change to the messages, the tags, the summaries or the digests.
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 
 # From a member to the call's collector. Each row starts with the call's number.
 SUMMARY = 0  # Its form, its summary, and its site's signature.

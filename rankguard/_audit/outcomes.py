@@ -44,12 +44,14 @@ class Outcomes(Protocol):
         state: GroupState,
         threads: Collection[int],
         notice: str | None,
-        is_doomed: bool,
     ) -> bool:
         """Keep the `hang` that it would be until a wait of `threads` returns, and log any `notice`.
 
         Returns whether it stands.
         """
+
+    def give_hang(self, logs: bool, calls_back: bool) -> None:
+        """The open stall cannot end, or the process is about to. Do not keep its `hang` back."""
 
     def close_stall(self, notice: str | None) -> None: ...
 
@@ -68,7 +70,10 @@ class Program(Protocol):
     def threads(self, calls: Sequence[Launched]) -> Threads: ...
 
     def waiting_since(self) -> dict[int, float]:
-        """For each thread that is in a wait which we hook: when that began. It is cheap."""
+        """For each thread that is in a wait which we hook: when that began. It is cheap.
+
+        Polling comes under `UNKNOWN_THREAD`.
+        """
 
     def dead_neighbours(self) -> list[int]:
         """The ranks on this host that have died. It is cheap."""

@@ -183,6 +183,10 @@ class PairingCollector:
         if mismatch is None:
             if not all(call.pattern for call in calls):
                 self._notes[number] = (reasons.PEER_UNKNOWN,)
+        elif any(call.is_unsure for call in calls):  # If the ranks are stuck, an inquiry will tell.
+            self._notes[number] = (reasons.UNSURE_NUMBERS,)
+            if mismatch.ends_pairing:
+                self._stop_at(number, reasons.UNSURE_NUMBERS)
         elif mismatch.ends_pairing or self._explained < budget.most_findings(len(self._ranks)):
             self._explained += 1
             self._explain(number, mismatch, calls)
@@ -198,9 +202,12 @@ class PairingCollector:
         speaker = min(min(ranks) for ranks in calls.values())
         self._notes[number] = tuple(mismatch), dataclasses.astuple(problem), speaker
         if mismatch.ends_pairing:
-            self._explained_early = number
-            self._end_after(number, Failure(reasons.AFTER_MISMATCH))
-            self._tell_each(())
+            self._stop_at(number, reasons.AFTER_MISMATCH)
+
+    def _stop_at(self, number: int, reason: str) -> None:
+        self._explained_early = number
+        self._end_after(number, Failure(reason))
+        self._tell_each(())
 
     def _start_poll(self, now: float) -> None:
         through = max([self._poll_through, *self._wanted.values()])

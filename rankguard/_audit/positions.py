@@ -28,6 +28,8 @@ def own_position(
     calls = program.last_calls()
     position = Position(state, calls, threads=program.threads(calls), partings=partings)
     paired, listed, on_device, earlier = {}, {}, [], []
+    posted: list[tuple[str, int]] = []
+    joined: set[tuple[str, int]] = set()
     for member in members:
         trace, group = member.trace, member.state.group
         if trace.last_calls is None:
@@ -38,13 +40,27 @@ def own_position(
             max(trace.paired, member.reported),
             group.global_ranks,
         )
-        on_device += [trace.key] * member.state.on_device
+        if member.state.on_device:
+            on_device.append(trace.key)
+            position.has_one_queue &= member.state.rules.on_stream
+            posted += [(p.channel, number) for p in list(trace.posted) for number in p.numbers]
+            joined.update((trace.key, number) for number in list(trace.joined))
         first = member.first_open  # A host or another thread may have run far ahead of it.
         if first and not any(c.number <= first[0] and c.call.key == trace.key for c in calls):
             earlier.append(Launched(first[0], first[1].call))
+    queues = {(c.thread, c.stream) for c in calls if c.call.key in on_device}
+    position.has_one_queue &= position.threads.is_single and len(queues) <= 1
+    calls = [*earlier, *(_as_blocking_if(joined, launched) for launched in calls)]
     return dataclasses.replace(
-        position, calls=[*earlier, *calls], paired=paired, members=listed, on_device=on_device
+        position, calls=calls, paired=paired, members=listed, on_device=on_device, posted=posted
     )
+
+
+def _as_blocking_if(joined: set[tuple[str, int]], launched: Launched) -> Launched:
+    number, call = launched[:2]
+    if call.is_message or (call.key, number) not in joined:
+        return launched
+    return launched._replace(call=call._replace(blocking=True))
 
 
 def encode_position(position: Position, rank: int, is_brief: bool = False) -> bytes:

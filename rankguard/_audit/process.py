@@ -13,7 +13,7 @@ from rankguard._audit.stall_clock import DEFAULT_STALL_SECONDS
 from rankguard._deep.evidence import Evidence
 from rankguard._description import Description, Launched, Position, Threads
 from rankguard._finding import Finding, Problem, error_for
-from rankguard._intercept.threads import read_threads, waits
+from rankguard._intercept.threads import read_threads, waiting_since
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record
 from rankguard._reporting import log
@@ -67,19 +67,23 @@ class Process:
         state: GroupState,
         threads: Collection[int],
         notice: str | None,
-        is_doomed: bool,
     ) -> bool:
         if reporter.settings.ignores(problem.kind, launched.call.site):
             return False
         finding = _finding(problem, launched, state)
         reporter.set_stall(finding, threads)
-        if is_doomed:
-            with log_internal_errors:
-                reporter.callbacks.send(finding)
         if notice is not None:
             with log_internal_errors:
                 log.stall(notice, replace(finding, kind="stall", severity="warning"))
         return True
+
+    def give_hang(self, logs: bool, calls_back: bool) -> None:
+        if (finding := reporter.stall) is not None:
+            with log_internal_errors:
+                if calls_back:
+                    reporter.callbacks.send(finding)
+                if logs:
+                    log.finding(finding)
 
     def close_stall(self, notice: str | None) -> None:
         reporter.set_stall(None)
@@ -114,7 +118,7 @@ class Process:
         return read_threads(calls)
 
     def waiting_since(self) -> dict[int, float]:
-        return {thread: since for thread, (since, _) in waits.copy().items()}
+        return waiting_since()
 
     def dead_neighbours(self) -> list[int]:
         if time.monotonic() >= self._relist_at:

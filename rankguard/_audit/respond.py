@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import cast
 
 from rankguard import _reasons as reasons
-from rankguard._audit.answers import Answer, Balanced, Tags
+from rankguard._audit.answers import Answer, Balanced, Failure, Tags
 from rankguard._call import Parts
 from rankguard._chaos import selection
 from rankguard._checks.crossing import crossing_problem
 from rankguard._checks.slots import check_drill
 from rankguard._checks.verdict import judge
-from rankguard._finding import Problem, error_for
+from rankguard._finding import Problem, Verdict, error_for
 from rankguard._intercept.runtime import below_autograd
 from rankguard._journal.group import GroupState
 from rankguard._journal.record import Record, State, peek
@@ -45,7 +45,10 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
     assert answer is not None
     origin = state.origin_for(record.number)
     verdict = judge(plan, peek(record.sent), held, answer, origin)
-    if state.origin and isinstance(answer, Tags) and answer.origin != state.origin:
+    if record.is_read_late and any(map(_may_be_a_later_write, verdict.problems)):
+        others = [problem for problem in verdict.problems if not _may_be_a_later_write(problem)]
+        verdict = Verdict(others, reasons.READ_LATE)
+    if state.origin and not isinstance(answer, Failure):
         state.confirm_numbering(held, not verdict.unverified)
     for problem in verdict.problems:
         _respond(record, state, problem, outputs)
@@ -62,6 +65,11 @@ def _conclude(record: Record, state: GroupState, outputs: Parts) -> None:
         plan.tally.chaos[_drill(record, state, held) if sound else selection.UNSEEN] += 1
     record.state, plan.tally.verified = State.CLOSED, plan.tally.verified + 1
     plan.tally.indistinguishable += verdict.indistinguishable
+
+
+def _may_be_a_later_write(problem: Problem) -> bool:
+    """A misorder in which every slot is accounted for is not."""
+    return problem.kind == "content_mismatch" or None in (problem.recovered_ranks or ())
 
 
 def _sites_in(answer: Answer, record: Record, state: GroupState) -> dict[int, bytes]:

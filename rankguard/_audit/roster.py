@@ -11,7 +11,7 @@ import torch.distributed as dist
 import xxhash
 
 from rankguard._audit.messages import WIRE_VERSION
-from rankguard._intercept.stores import connect
+from rankguard._intercept.stores import borrow, connect, inbox_kind
 from rankguard._version import VERSION
 
 # Each message starts with its sender's rank and address, so that a reply needs no search.
@@ -34,37 +34,46 @@ class Roster:
 
     def __init__(self, store: Any, rank: int, size: int, manner: object) -> None:
         """Only ranks with an equal `manner` of numbering and digesting see each other."""
-        self._shared = dist.PrefixStore("rankguard", store)
+        self._store, self._shared = store, dist.PrefixStore("rankguard", store)
         identity = self._shared.compare_set("identity", "", os.urandom(8).hex()).decode()
-        self._root, self._rank, self._size = f"rankguard/{identity}", rank, size
+        self._root, self._rank, self._size = identity, rank, size
         self._address = os.urandom(8)
-        self.connection = connect(store, self._inbox(self._address), size)
+        # The first rank's answer holds for all, and an empty proposal only reads it.
+        kind = self._shared.compare_set("inboxes", "", "")
+        kind = kind or self._shared.compare_set("inboxes", "", inbox_kind(store))
+        self._inbox_kind = kind.decode()
+        self.connection = borrow(store, self._inbox_kind, self._inbox(self._address), size)
         self._envelope = _ENVELOPE.pack(rank, self._address)
         self._inboxes: dict[int, str | None] = {}  # None for a rank that has left.
         # Until all have started, what is found may be a dead process's, from an earlier start.
         self._doubted: set[int] | None = set()
         self.is_incomplete = False  # Some rank is known to have started without a guard like ours.
-        try:
-            stored = int(self.connection.read(f"{self._root}/epoch") or 0)
-            self._epoch = max(stored, _last_epochs.get(identity, -1) + 1)
-            _last_epochs.clear()
-            _last_epochs[identity] = self._epoch
-            alike = VERSION, WIRE_VERSION, size, manner, self.connection.name
-            fingerprint = xxhash.xxh3_64_hexdigest(repr(alike).encode())
-            self._job = f"{self._root}/{self._epoch}/{fingerprint}"
-            self.job_name = xxhash.xxh3_64_hexdigest(self._job.encode())
-            self.connection.write(f"{self._job}/rank/{rank}", self._address)
-            self.connection.add(f"{self._job}/count", 1)  # Its reply shows that the write is done.
-        except BaseException:
-            self.connection.close()
-            raise
+        stored = int(self.connection.read(f"{self._root}/epoch") or 0)
+        self._epoch = max(stored, _last_epochs.get(identity, -1) + 1)
+        _last_epochs.clear()
+        _last_epochs[identity] = self._epoch
+        alike = VERSION, WIRE_VERSION, size, manner, self._inbox_kind
+        fingerprint = xxhash.xxh3_64_hexdigest(repr(alike).encode())
+        self._job = f"{self._root}/{self._epoch}/{fingerprint}"
+        self.job_name = xxhash.xxh3_64_hexdigest(self._job.encode())
+        self.connection.write(f"{self._job}/rank/{rank}", self._address)
+        self.connection.add(f"{self._job}/count", 1)  # Its reply shows that the write is done.
+
+    def connect(self) -> None:
+        """Stop using the program's client, if the store has room for one of our own.
+
+        It is for after the job has started, so that ours cannot take the place of another rank's.
+        """
+        inbox, own_key = self._inbox(self._address), f"{self._job}/rank/{self._rank}"
+        if own := connect(self._store, self._inbox_kind, inbox, own_key, self._size):
+            self.connection = own
 
     def share(self, name: str, proposal: str) -> str:
         """The first rank's proposal. This is for the program's thread, outside any collective."""
         return self._shared.compare_set(f"{self._epoch}/shared/{name}", "", proposal).decode()
 
     def forget_store(self) -> None:
-        del self._shared
+        del self._store, self._shared
 
     def is_first_to(self, act: str) -> bool:
         return self.connection.add(f"{self._root}/{self._epoch}/first/{act}", 1) == 1

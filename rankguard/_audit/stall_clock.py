@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
-from rankguard._audit.budget import TICK_SECONDS
+from rankguard._audit.budget import TICK_SECONDS, notice_before_abort
 from rankguard._audit.outcomes import Program
 from rankguard._audit.pairing_member import PairingMember
+from rankguard._description import UNKNOWN_THREAD, Threads
 
 DEFAULT_STALL_SECONDS = 60.0
 
@@ -26,6 +29,7 @@ class Suspicion(NamedTuple):
     activity: Activity
     since: float
     due: float  # When it becomes a stall.
+    is_last: bool = False  # It is due just before the backend would end the process.
 
 
 class _Seen(NamedTuple):
@@ -40,9 +44,12 @@ class _Seen(NamedTuple):
 
 
 class StallClock:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, world_size: int) -> None:
+        self._program, self._world_size = program, world_size
         self.members: dict[PairingMember, _Seen] = {}
+        # A host may launch many more calls after the one whose timeout is running. So for each
+        # group whose backend aborts, this has the ticks that saw calls which are still open.
+        self._unpaired: dict[PairingMember, deque[_Seen]] = {}
         self._cleared: set[Suspicion] = set()
 
     @property
@@ -51,10 +58,21 @@ class StallClock:
 
     def add(self, member: PairingMember, now: float) -> None:
         self.members[member] = _Seen(activity_of(member), now)
+        if member.state.aborts_at_timeout:
+            self._unpaired[member] = deque()
+
+    def remove(self, member: PairingMember) -> None:
+        del self.members[member]
+        self._unpaired.pop(member, None)
 
     def tick(self, now: float) -> None:
         for member, seen in self.members.items():
             self.members[member] = seen.at(now, activity_of(member))
+        for member, ticks in self._unpaired.items():
+            if self.members[member].since == now:
+                ticks.append(self.members[member])
+            while ticks and (member.trace.refusal or ticks[0].activity[0] <= member.trace.paired):
+                ticks.popleft()
 
     def activity(self) -> list[Activity]:
         return list(map(activity_of, self.members))
@@ -64,17 +82,33 @@ class StallClock:
         return since if activity == activity_of(member) else math.inf
 
     def moving(self, now: float) -> list[PairingMember]:
-        """The groups that have gone on with their calls during a stall, and still keep their pace.
-
-        Another rank's stall, or its timeout, is at least as old as the shortest limit of a group.
-        """
-        limits = [min(self._program.stall_seconds(m.state), m.state.timeout) for m in self.members]
-        began = now - max(min([DEFAULT_STALL_SECONDS, *limits]), 3 * TICK_SECONDS)
+        """The groups that have gone on with their calls during a stall, and keep their pace."""
+        began = now - max(self._shortest_limit(), 3 * TICK_SECONDS)
         found = []
         for member, seen in self.members.items():
             first, second, last = seen.at(now, activity_of(member)).changes
             if first > began and now - last <= 2 * max(second - first, last - second):
                 found.append(member)
+        return found
+
+    def is_busy(self, threads: Threads, now: float) -> bool:
+        """Whether this rank is seen not to be waiting for the calls that it has only posted.
+
+        To poll a call is to wait for it, unless the rank makes other calls meanwhile.
+        """
+        waits, last_launch = self._program.waiting_since(), self._last_launch()
+        if UNKNOWN_THREAD in waits or threads.may_be_waiting:
+            began = -math.inf if threads.may_be_waiting else waits[UNKNOWN_THREAD]
+            waits[UNKNOWN_THREAD] = max(began, last_launch)
+        return min(waits.values(), default=math.inf) > now - self._shortest_limit() / 2
+
+    def timing_out(self, now: float) -> dict[str, int]:
+        """By channel, the last call that is so old that its timeout is about to run out."""
+        found: dict[str, int] = {}
+        for member, activity, *_ in sorted(self._last_chances(now), key=lambda s: s.activity):
+            found[member.trace.key] = activity[0]
+            if activity == activity_of(member):
+                found |= member.trace.messages
         return found
 
     def is_held_up(self, now: float) -> bool:
@@ -87,21 +121,28 @@ class StallClock:
         used = [m for m in self.members if m.trace.last_calls is not None and any(activity_of(m))]
         devices = [self.still_since(member) for member in used if member.state.on_device]
         waits = self._program.waiting_since().values()
-        found = set()
+        found, last_launch = set(), self._last_launch()
         for member in used:
             still, trace = self.still_since(member), member.trace
-            starts = [still] * (trace.begun > trace.paired) + [max(still, wait) for wait in waits]
+            starts = [max(still, wait) for wait in waits]
+            if trace.begun > trace.paired:  # A wait for it that we cannot see would start later.
+                starts += still, last_launch
             # A device may be stuck though every rank has launched the same collectives.
             if member.state.on_device and (devices[1:] or trace.messages_begun):
                 starts.append(max(devices))
             limit = self._program.stall_seconds(member.state)
             found |= {Suspicion(member, activity_of(member), at, at + limit) for at in starts}
+            if member in self._unpaired:
+                found |= self._last_suspicions(member, devices)
         return found
 
-    def next_stall(self) -> float:
-        """When the first suspicion that has not been cleared becomes a stall."""
+    def next_stalls(self) -> tuple[float, float]:
+        """When the first suspicion that has not been cleared is due, and the first last one."""
         self._cleared &= (current := self.suspicions())
-        return min((suspicion.due for suspicion in current - self._cleared), default=math.inf)
+        return (
+            min((s.due for s in current - self._cleared if not s.is_last), default=math.inf),
+            min((s.due for s in current - self._cleared if s.is_last), default=math.inf),
+        )
 
     def stalls(self, now: float) -> set[Suspicion]:
         return {suspicion for suspicion in self.suspicions() if suspicion.due <= now}
@@ -109,3 +150,28 @@ class StallClock:
     def clear(self, suspicions: Iterable[Suspicion]) -> None:
         """They need no more explaining."""
         self._cleared.update(suspicions)
+
+    def _last_chances(self, now: float) -> list[Suspicion]:
+        return [suspicion for suspicion in self.stalls(now) if suspicion.is_last]
+
+    def _last_suspicions(self, member: PairingMember, devices: list[float]) -> set[Suspicion]:
+        """`devices` has the time of the last launch on each group on a device."""
+        trace, timeout, still = member.trace, member.state.timeout, self.still_since(member)
+        if timeout == math.inf:
+            return set()
+        starts = [(seen.activity, seen.since) for seen in islice(self._unpaired[member], 1)]
+        # In a cycle of groups all calls may be paired, and the host stops at about the same time.
+        may_be_in_a_cycle = len(devices) > 1 and max(devices) < still + timeout / 2
+        if trace.begun > trace.paired or trace.messages_begun or may_be_in_a_cycle:
+            starts.append((activity_of(member), still))
+        limit = timeout - notice_before_abort(timeout, self._world_size)
+        return {Suspicion(member, activity, at, at + limit, True) for activity, at in starts}
+
+    def _last_launch(self) -> float:
+        used = (member for member in self.members if any(activity_of(member)))
+        return max(map(self.still_since, used), default=-math.inf)
+
+    def _shortest_limit(self) -> float:
+        """Another rank's stall, or its timeout, is at least this old."""
+        limits = [min(self._program.stall_seconds(m.state), m.state.timeout) for m in self.members]
+        return min([DEFAULT_STALL_SECONDS, *limits])

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from rankguard._call import ALL_GATHER, ALL_TO_ALL
 from rankguard._checks.slots import own_slot_is_right
-from rankguard._journal.meta import TensorMeta
+from rankguard._journal.meta import TensorMeta, squeezed
 from rankguard._journal.plan import Plan
 
 MODULUS = 1 << 64
@@ -80,7 +80,7 @@ def _hashes(plan: Plan) -> _Hashes | None:
 
 @lru_cache(maxsize=1024)
 def _meta_hash(meta: TensorMeta, any_shape: bool) -> int:
-    return _hash(meta[:2] if any_shape else meta[:])
+    return _hash(meta[:2] if any_shape else (*meta[:2], squeezed(meta.shape)))
 
 
 def _hash(value: object) -> int:

@@ -16,14 +16,14 @@ T = TypeVar("T")
 
 # The group's origin; whether the digests are a device's; the site's signature, the label, the FSDP
 # module and the reduce op; each chunk's meta; the strided chunks; and their digests or samples.
-Tag = tuple[int, bool, bytes, str | None, str, str, tuple[Any, ...], tuple[int, ...], bytes]
+Tag = tuple[int | None, bool, bytes, str | None, str, str, tuple[Any, ...], tuple[int, ...], bytes]
 
 # A receiver of a dealt call learns the digests for this many neighbours. That names the owner of
 # a stray chunk, while its traffic stays linear in the group.
 WINDOW = 32
 
 
-def make_tag(plan: Plan, origin: int, sent: bytes) -> Tag:
+def make_tag(plan: Plan, origin: int | None, sent: bytes) -> Tag:
     return origin, plan.on_device, *_fixed_part(plan), sent
 
 

@@ -27,6 +27,9 @@ from rankguard._site import Site
 from rankguard._threads import stay_unlisted
 
 _JOIN_SECONDS = 1.0
+# After a wait for verdicts has run out, a peer or the store is probably gone. So for a while the
+# waits are only this part of their usual length.
+_SHORT_WAIT, _SHORT_WAITS_SECONDS = 0.1, 60.0
 _ADVICE = (
     "each call waits for its verdict, which in a job of this size is slow and loads the store."
     " RANKGUARD_ACTION=raise with RANKGUARD_BATCH=64 waits once in 64 calls, and log never does."
@@ -43,8 +46,9 @@ class Audit:
         self, roster: Roster, last_calls: LastCalls, rank: int, world_size: int, warn: WarnInactive
     ) -> None:
         self._connection, self._last_calls = roster.connection, last_calls
-        self.longest_wait = budget.longest_wait(world_size)
-        self._longest_grace = budget.longest_grace(world_size)
+        self._world_size = world_size
+        self._short_waits_until = 0.0
+        self._states: set[GroupState] = set()
         self._longest_inquiry = 2 * budget.longest_silence(world_size)
         self.has_missed_a_guard = False
         self._advises = rank == 0 and world_size >= budget.LARGE_JOB
@@ -61,11 +65,16 @@ class Audit:
         self._waits: set[threading.Event] = set()  # They all end when the thread does.
         self._admitted_bytes = 0
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
-        self._ended = threading.Event()
+        self._ended, self._is_stopping = threading.Event(), threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
         self._ident = _thread.start_new_thread(self._run, (roster,))
 
+    @property
+    def longest_wait(self) -> float:
+        return self._shortened(budget.longest_wait(self._world_size))
+
     def open(self, state: GroupState) -> None:
+        self._states.add(state)
         if self._stopped is None:
             self._unopened.append(state)
             self._connection.wake()
@@ -100,7 +109,8 @@ class Audit:
             if not waiter.wait(budget.usual_lag(state.group.size) if unasked else 0):
                 self._command(partial(self._auditor.hurry, state, record))
                 waiter.wait(seconds)
-            state.stalled |= record.answer is None and seconds >= self.longest_wait
+            if record.answer is None and seconds >= self.longest_wait:
+                self._stop_waiting_for([state])
         return record.answer is not None
 
     def settle(self, through: Mapping[GroupState, int], pairs: bool = False) -> None:
@@ -109,8 +119,7 @@ class Audit:
         With `pairs`, also for the pairing of the calls that every member has made by now.
         """
         through = _worth_waiting_for(through, pairs)
-        for state in self._settle(through, Scope.ARRIVED, self.longest_wait, pairs):
-            state.stalled = True
+        self._stop_waiting_for(self._settle(through, Scope.ARRIVED, self.longest_wait, pairs))
 
     def catch_up(self, states: Iterable[GroupState]) -> None:
         """Like `settle` for all calls, but it waits for the thread even if there are none."""
@@ -121,7 +130,12 @@ class Audit:
         """Also wait, less long, for the calls that may have completed without their peers."""
         through = {state: state.launched for state in states}
         self.settle({s: last for s, last in through.items() if not s.has_failed}, pairs=True)
-        self._settle(_worth_waiting_for(through, True), scope, self._longest_grace, pairs=True)
+        through = _worth_waiting_for(through, pairs=True)
+        if scope is Scope.COLLECTED:
+            through = {s: last for s, last in through.items() if s.awaited_in_vain != s.trace.begun}
+        for state in self._settle(through, scope, self._longest_grace, pairs=True):
+            if scope is Scope.COLLECTED:
+                state.awaited_in_vain = state.trace.begun
 
     def explain_failure(self) -> None:
         """A call has failed for lack of a peer or of time. Wait briefly for its explanation."""
@@ -136,11 +150,14 @@ class Audit:
         self.flush(states, Scope.COLLECTED)
         for state in states:
             self._command(partial(self._auditor.drop, state, reasons.TAGS_LOST))
-        self._settle({s: 0 for s in states if not s.stalled}, Scope.ARRIVED, _JOIN_SECONDS)
+        self._states.difference_update(states)
+        dropped = {state: 0 for state in states if not state.stalled}
+        self._stop_waiting_for(self._settle(dropped, Scope.ARRIVED, self.longest_wait))
 
     def stop(self, states: list[GroupState], job_goes_on: bool, hosts_store: bool) -> None:
         """Settle what is open, count what cannot be, and end the thread."""
         try:
+            self._is_stopping.set()
             self._command(self._auditor.look_for_the_dead)
             self.flush(states, Scope.COLLECTED)
             if hosts_store and not job_goes_on and self._may_wait():
@@ -157,27 +174,60 @@ class Audit:
             reporter.set_stall(None)
             reporter.ledger.close_pending(self._stopped or reasons.TAGS_LOST)
 
+    @property
+    def _longest_grace(self) -> float:
+        return self._shortened(budget.longest_grace(self._world_size))
+
+    def _shortened(self, seconds: float) -> float:
+        return seconds * _SHORT_WAIT if time.monotonic() < self._short_waits_until else seconds
+
+    def _stop_waiting_for(self, states: Iterable[GroupState]) -> None:
+        for state in states:
+            state.stalled = True
+            self._short_waits_until = time.monotonic() + _SHORT_WAITS_SECONDS
+
     def _settle(
         self, through: dict[GroupState, int], scope: Scope, seconds: float, pairs: bool = False
     ) -> list[GroupState]:
-        """Returns the groups that were not settled in time."""
+        """Returns the groups that were not settled in time.
 
-        def start(done: Callable[[], object], now: float) -> None:
-            self._auditor.settle(Settlement(through, scope, done, pairs), now)
+        What holds up one group, such as a dead peer, often holds up the rest. So a wait that is
+        not over soon takes in all of the process's groups, and need not be repeated for each.
+        """
+        others: dict[GroupState, int] = {}
 
-        if through and self._may_wait() and not self._await(start, seconds):
-            return list(through)
+        def start(groups: dict[GroupState, int], done: Callable[[], object], now: float) -> None:
+            self._auditor.settle(Settlement(groups, scope, done, pairs), now)
+
+        def take_in_the_others() -> None:
+            waited_for = set(through)
+            rest = (s for s in list(self._states) if not (s.stalled or s in waited_for))
+            others.update({state: state.launched for state in rest})
+            self._command(partial(start, others, lambda: None))
+
+        is_due = bool(through) and self._may_wait()
+        if is_due and not self._await(partial(start, through), seconds, take_in_the_others):
+            return [*list(through), *list(others)]
         if self._ended.is_set():
             self._abandon()
         return []
 
-    def _await(self, start: Callable[[Callable[[], object], float], None], seconds: float) -> bool:
+    def _await(
+        self,
+        start: Callable[[Callable[[], object], float], None],
+        seconds: float,
+        if_slow: Callable[[], None] | None = None,
+    ) -> bool:
         """Have the thread call `start(done, now)`. Returns whether it was done in time."""
         done = threading.Event()
         self._waits.add(done)
         try:
             self._command(partial(start, done.set))
-            return self._ended.is_set() or done.wait(seconds)
+            if self._ended.is_set() or done.wait(seconds * _SHORT_WAIT):
+                return True
+            if if_slow is not None:
+                if_slow()
+            return done.wait(seconds * (1 - _SHORT_WAIT))
         finally:
             self._waits.discard(done)
 
@@ -217,6 +267,17 @@ class Audit:
             self._ended.set()
             for done in list(self._waits):
                 done.set()
+        if self._stopped == reasons.STORE_GONE:
+            with log_internal_errors:
+                self._watch_without_store()
+
+    def _watch_without_store(self) -> None:
+        """The store's host may be the very rank that a device now waits for, without a sign."""
+        watch = self._auditor.watch
+        while any(state.rules.on_stream for state in list(self._states)):
+            self._without_thread(lambda: watch.tick_without_store(time.monotonic()))
+            if self._is_stopping.wait(budget.TICK_SECONDS):
+                return
 
     def _serve(self, roster: Roster) -> None:
         seconds = 0.0

@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rankguard._call import Group, Pattern
+from rankguard._checks.branches import are_in_other_branches, part_in_a_conditional
 from rankguard._finding import Problem
-from rankguard._site import LEVEL_BYTES, Site
+from rankguard._site import LEVEL_BYTES, SIGNATURE_LEVELS, Site
 from rankguard._text import printable, short_site
 
 _REMEMBERED_CALLS = 32
@@ -69,7 +70,8 @@ class CrossingWatch:
                     if cycle := _cycle(history, now, peer, level):
                         for pairing in cycle:
                             history.remove(pairing)
-                        return Crossing(peer, level, [now, *cycle])
+                        crossing = Crossing(peer, level, [now, *cycle])
+                        return None if _is_of_branches(crossing) else crossing
         history.append(now)
         return None
 
@@ -95,6 +97,23 @@ def _cycle(history: deque[_Pairing], now: _Pairing, peer: int, level: int) -> li
     return cycle
 
 
+def _is_of_branches(crossing: Crossing) -> bool:
+    """Whether the ranks only took turns in the branches of one function."""
+    peer, level, cycle = crossing
+
+    def is_swapped(at: int) -> bool:
+        return {p.mine(at) for p in cycle} == {p.theirs(peer, at) for p in cycle}
+
+    # Only the lines that the two ranks have swapped count, and not each rank's own way to them.
+    level = max(filter(is_swapped, range(level, SIGNATURE_LEVELS)))
+    now, *earlier = (pairing.site for pairing in cycle)
+    return any(
+        part_in_a_conditional(now.stack, site.stack)
+        or are_in_other_branches(now.lines_in(level), site.lines_in(level))
+        for site in earlier
+    )
+
+
 def crossing_problem(group: Group, crossing: Crossing) -> Problem:
     peer, level, cycle = crossing
     stacks = [pairing.site.stack for pairing in cycle]
@@ -110,7 +129,6 @@ def crossing_problem(group: Group, crossing: Crossing) -> Problem:
     ]
     remedy = (
         "The program's ranks reach these calls in different orders, so each gets the other call's"
-        " data. Use one order on all ranks. If they are two branches that ranks take in turn,"
-        " move the call out of the branches."
+        " data. Use one order on all ranks."
     )
     return Problem("crossed_calls", "warning", printable("; ".join(steps)), remedy)

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from rankguard._call import ALL_PATTERNS, BROADCAST
+from rankguard._call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
 from rankguard._description import CallsByRank, Description
 from rankguard._finding import Problem, Severity
+from rankguard._journal.meta import layouts_differ
 from rankguard._reporting.call_table import JOIN_ADVICE, call_rows
 
 _BYTES = ("uint8", "int8")
@@ -39,6 +40,13 @@ _PATTERN = Mismatch(
     f"{_SAME_ORDER} Some rank took another branch or ran a loop once more: decide that on one"
     " rank, and broadcast the decision.",
     blocks=True,
+)
+_BARRIER_AS_SUM = Mismatch(
+    "call_mismatch",
+    "warning",
+    "are a barrier and a sum of one float, which NCCL runs as one call",
+    "The ranks in the barrier add nothing to the sum. If that is not meant, some rank took another"
+    " branch or ran a loop once more.",
 )
 _ROOT = Mismatch(
     "call_mismatch",
@@ -99,18 +107,19 @@ def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mi
     if len(known) < 2:
         return None
     if differ(lambda call: call.pattern):
-        return _PATTERN
+        return _BARRIER_AS_SUM if all(map(_is_sum_of_one_float, known)) else _PATTERN
     if differ(lambda call: call.root):
         return _ROOT
     pattern = ALL_PATTERNS[known[0].pattern]
-    has_dtypes = differ(lambda call: call.dtype, "")
+    is_empty = all(call.nbytes == 0 for call in known)  # Then nothing can be misread.
+    has_dtypes = differ(lambda call: call.dtype, "") and not is_empty
     if has_stopped or not known[0].sizes_are_tagged:
         if differ(lambda call: call.nbytes):
             is_one_count = not differ(lambda c: c.shape if c.elements is None else c.elements)
             return _DTYPE._replace(blocks=True) if has_dtypes and is_one_count else _SIZE
         if _uneven_split(known):
             return _SIZE
-    if differ(lambda call: call.reduce_op, ""):
+    if differ(lambda call: call.reduce_op, "") and not is_empty:
         return _REDUCE_OP
     if pattern.has_slots:
         return None
@@ -123,8 +132,8 @@ def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mi
         return _MODULE
     if pattern is BROADCAST:  # It only copies bytes, and a program may mean to reinterpret them.
         typed = differ(lambda call: "" if call.dtype in _BYTES else call.dtype, "")
-        return _DTYPE._replace(severity="warning") if typed else None
-    return _SHAPE if differ(lambda call: _layout(call.shape)) else None
+        return _DTYPE._replace(severity="warning") if typed and not is_empty else None
+    return _SHAPE if layouts_differ(call.shape for call in known) else None
 
 
 def mismatch_problem(
@@ -146,10 +155,9 @@ def mismatch_problem(
     return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)
 
 
-def _layout(shape: str) -> tuple[str, ...] | None:
-    """None for a shape that is flat, since that is how any other may be passed."""
-    sizes = tuple(size for size in shape.split("x") if size != "1")
-    return sizes if len(sizes) > 1 and "0" not in sizes else None
+def _is_sum_of_one_float(call: Description) -> bool:
+    is_sum = call.pattern == ALL_REDUCE.name and call.reduce_op in ("SUM", "")
+    return call.runs_as_sum or (is_sum and (call.elements, call.dtype) == (1, "float32"))
 
 
 def _uneven_split(calls: Iterable[Description]) -> tuple[Description, Description, int, int] | None:

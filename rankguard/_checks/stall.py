@@ -16,6 +16,7 @@ from rankguard._description import (
     LEFT,
     RUNNING,
     SILENT,
+    UNASKED,
     CallsByRank,
     Description,
     Position,
@@ -61,6 +62,9 @@ class Explanation(NamedTuple):
     mismatch: Mismatch | None = None
     doomed: frozenset[int] = frozenset()
     awaits_the_dead: bool = False
+    times_out: bool = False  # A backend is about to end some waiting rank's process.
+    # If the ranks that are waited for are all busy, so that the wait may be routine: their lines.
+    busy_at: tuple[str, ...] = ()
 
 
 def explain(positions: Positions) -> Explanation | None:
@@ -111,6 +115,9 @@ def _unreported_mismatch(
     if mismatch is None or not mismatch.blocks:
         return None
     makers = [positions[rank] for ranks in made.values() for rank in ranks]
+    if any(call.is_unsure for call in made):  # Ranks that are only numbered apart would go on.
+        stuck = (p.state == UNASKED or _may_be_stuck_at(key, number, p) for p in makers)
+        return mismatch if all(stuck) else None
     if mismatch == compare_calls(made):
         return mismatch if all(p.paired.get(key, 0) < number for p in makers) else None
     return mismatch if any(_may_be_stuck_at(key, number, p) for p in makers) else None
@@ -142,7 +149,9 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     stalled = [
         rank
         for rank, (wait, *_) in graph.waits.items()
-        if wait.calls[rank].key in positions[rank].stalled or positions[rank].has_failed
+        if wait.calls[rank].key in positions[rank].stalled
+        or positions[rank].has_failed
+        or graph.is_timing_out(rank, wait)
     ]
     waits = _chain(graph, sorted(stalled))
     if not waits:
@@ -171,9 +180,16 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     fates = {rank: _FATES.get(positions[rank].state, "busy") for rank in culprits}
     grid = last_calls_grid(dict.fromkeys(concerned, WAITING) | fates, waits, positions)
     problem = Problem("hang", "error", detail, "\n".join(advice), last_calls=grid)
+    times_out = any(graph.is_timing_out(rank, graph.waits[rank][0]) for rank in concerned)
     speaker = _speaker(waits, concerned, doomed, positions)
+    if times_out and not any(positions[rank].knows_of_abort for rank in concerned):
+        speaker = min(concerned)
     has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
-    return Explanation(problem, concerned, speaker, None, doomed, has_ended)
+    busy_at = {line for rank in culprits for line in positions[rank].threads.lines[:1]}
+    if cycle or doomed or states != {RUNNING}:
+        busy_at.clear()
+    facts = doomed, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS]
+    return Explanation(problem, concerned, speaker, None, *facts)
 
 
 def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:

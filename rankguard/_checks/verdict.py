@@ -32,7 +32,7 @@ def judge(
         verdict = _judge_by_tags(plan, answer, held)
         if (origin is not None and answer.origin == origin) or _identifies_the_call(verdict):
             return verdict
-        answer = Failure(reasons.OUT_OF_STEP)
+        answer = Failure(reasons.UNSURE_NUMBERS)
     problem = check_own_slot(plan, sent, held) if sent else None
     return Verdict([problem] if problem else [], answer.reason)
 
@@ -62,7 +62,7 @@ def _judge_by_tags(plan: Plan, tags: Tags, held: bytes) -> Verdict:
 def _identifies_the_call(verdict: Verdict) -> bool:
     kinds = {problem.kind for problem in verdict.problems}
     is_telling = not (verdict.unverified or verdict.indistinguishable)
-    return not kinds or (is_telling and kinds <= {"order_mismatch", "label_mismatch"})
+    return not kinds or (is_telling and kinds == {"order_mismatch"})
 
 
 def _is_one_digest(digests: bytes) -> bool:

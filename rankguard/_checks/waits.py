@@ -72,11 +72,17 @@ class WaitGraph:
         doomed = set(self._accounted_for)
         stuck = {rank for rank in doomed if not self.positions[rank].threads.may_go_on}
         stuck |= {rank for rank, p in self.positions.items() if p.state in (LEFT, KILLED)}
+        # The host of such a rank may go on, but no call that it makes on its device can run.
+        queued = {rank for rank in doomed if _is_stuck_on_its_device(self.positions[rank])}
         waits = {wait for rank in doomed for wait in self.waits[rank]}
-        holders = {wait: len(stuck.intersection(wait.behind)) for wait in waits}
+        holders: dict[Wait, int] = {}
         held_by = defaultdict(list)
         for wait in waits:
-            for rank in wait.behind:
+            waiter, call = next(iter(wait.calls.items()))
+            on_device = call.key in self.positions[waiter].on_device
+            holding = [r for r in wait.behind if r in stuck or (on_device and r in queued)]
+            holders[wait] = len(holding)
+            for rank in holding:
                 held_by[rank].append(wait)
 
         def may_end(wait: Wait) -> bool:
@@ -87,7 +93,7 @@ class WaitGraph:
         while ending:
             for rank in doomed.intersection(ending.pop().calls):
                 doomed.remove(rank)
-                for wait in held_by[rank] if rank in stuck else ():
+                for wait in held_by[rank]:
                     could_end = may_end(wait)
                     holders[wait] -= 1
                     ending += [wait] * (may_end(wait) and not could_end)
@@ -105,25 +111,38 @@ class WaitGraph:
             all(key in p.moving and key not in p.stalled and not p.has_failed for p, key in callers)
             and all(self.positions[rank].state == RUNNING for rank in wait.missing)
             and self.doomed.isdisjoint(wait.calls)
+            and not any(self.is_timing_out(rank, wait) for rank in wait.calls)
         )
+
+    def is_timing_out(self, rank: int, wait: Wait) -> bool:
+        return self.positions[rank].is_timing_out(wait.calls[rank].channel(rank), wait.number)
 
     def _waits_of(self, rank: int, position: Position) -> list[Wait]:
         found: dict[str, tuple[Wait, Launched]] = {}  # The first open call of each channel.
         awaited: dict[int, str] = {}  # The channel of each waiting thread's last call, if open.
+        needed: set[str] = set()  # The channels with an open call that is not just posted.
         for launched, is_awaited in _possibly_open(position):
             wait = self._wait_for(rank, launched)
-            if wait is None and is_awaited and not found:
+            if wait is None and is_awaited and not needed:
                 wait = self._wait_for_the_lost(rank, launched)
             if wait is not None and (is_awaited or _is_open(rank, position, launched, wait)):
                 found.setdefault(channel := launched.call.channel(rank), (wait, launched))
                 awaited |= {launched.thread: channel} if is_awaited else {}
-        if self._is_accounted_for(rank, position, found, awaited):
+                if is_awaited or not _is_posted(rank, position, launched):
+                    needed.add(channel)
+        is_blocked = _is_in_blocking_calls(position, awaited)
+        unwanted = found.keys() - needed if position.is_busy or is_blocked else set()
+        # A wait for a handle that has only just begun may yet be for one of those.
+        is_known = is_blocked or not (unwanted and position.threads.waiting)
+        found = {channel: call for channel, call in found.items() if channel not in unwanted}
+        if is_known and self._is_accounted_for(rank, position, found, awaited):
             self._accounted_for.add(rank)
 
         def likelihood(channel: str) -> tuple[bool, ...]:
-            call = found[channel][1].call
+            number, call = found[channel][1][:2]
             is_latest = channel in list(awaited.values())[-1:]
-            return call.key in position.stalled, is_latest, call.blocking, not call.is_message
+            is_urgent = position.is_timing_out(channel, number), call.key in position.stalled
+            return *is_urgent, is_latest, call.blocking, not call.is_message
 
         for wait, launched in found.values():
             wait.calls[rank] = launched.call
@@ -139,8 +158,11 @@ class WaitGraph:
         """Whether the rank is blocked, and can go on only once one of the `found` calls ends."""
         waiting = position.threads.waiting
         if not waiting:
-            calls = [launched.call for _, launched in found.values()]
-            return any(call.blocking and call.key in position.on_device for call in calls)
+            return any(
+                launched.call.key in position.on_device
+                and (channel, launched.number) not in position.posted
+                for channel, (_, launched) in found.items()
+            )
         last = {launched.thread: launched.call for launched in position.calls}
         in_blocking_calls = [
             thread for thread in waiting if thread in last and last[thread].blocking
@@ -237,6 +259,28 @@ def _possibly_open(position: Position) -> Iterator[tuple[Launched, bool]]:
         # Without a count, its group has been destroyed or is out of step.
         if call.key in position.counts and (call.key in position.on_device or not has_returned):
             yield launched, is_awaited
+
+
+def _is_posted(rank: int, position: Position, launched: Launched) -> bool:
+    """Whether the rank can go on with this call left open, as with a flag that it polls."""
+    number, call = launched[:2]
+    if position.has_failed or position.is_timing_out(call.channel(rank), number):
+        return False
+    if call.key in position.on_device:
+        return (call.channel(rank), number) in position.posted
+    return not call.blocking
+
+
+def _is_in_blocking_calls(position: Position, awaited: Mapping[int, str]) -> bool:
+    """Whether each waiting thread is in a blocking call that is open, and so waits for no other."""
+    last = {launched.thread: launched.call for launched in position.calls}
+    waiting = position.threads.waiting
+    return bool(waiting) and all(thread in awaited and last[thread].blocking for thread in waiting)
+
+
+def _is_stuck_on_its_device(position: Position) -> bool:
+    """For a rank that is accounted for. With no thread waiting, it is its stream that waits."""
+    return position.has_one_queue and not position.threads.waiting
 
 
 def _is_open(rank: int, position: Position, launched: Launched, wait: Wait) -> bool:

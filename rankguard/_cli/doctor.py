@@ -16,6 +16,7 @@ from rankguard._doctor.launch import examine_locally, is_part_of_a_job
 from rankguard._doctor.results import DoctorReport
 from rankguard._reporting.gate import CLEAN, FOUND, NO_VERDICT
 from rankguard._switch import disable
+from rankguard._text import first_line
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _EPILOG = """\
@@ -63,8 +64,9 @@ def handle(arguments: argparse.Namespace) -> int:
         with _stdout_to_stderr():
             rank, report = _examine(arguments.max_bytes, arguments.processes)
     except (RuntimeError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        print(f"rankguard: error: the doctor could not finish: {reason}", file=sys.stderr)
+        print(
+            f"rankguard: error: the doctor could not finish: {first_line(error)}", file=sys.stderr
+        )
         return NO_VERDICT if isinstance(error, ValueError) else FOUND  # The first is bad usage.
     if rank == 0:
         print(json.dumps(report.as_dict(), indent=2) if arguments.json else report, flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -21,8 +22,8 @@ from rankguard._call import (
     SEND,
     Call,
     LayOut,
-    MemoryGone,
     Span,
+    Unreadable,
     span_of,
     tensors_of,
 )
@@ -34,7 +35,6 @@ from rankguard._deep.loop_order import LoopOrder
 from rankguard._deep.pending import PendingCalls
 from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
 from rankguard._deep.reduced_twice import Sums
-from rankguard._deep.source import own_nodes, statements_around
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._deep.write_before_wait import check_writes
 from rankguard._intercept.devices import capturing_anywhere
@@ -49,6 +49,7 @@ from rankguard._journal.in_flight import CallsInFlight
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._signals import is_interruption
 from rankguard._site import Site
+from rankguard._source import own_nodes, statements_around
 
 
 class DeepGuard:
@@ -57,6 +58,8 @@ class DeepGuard:
     def __init__(self, world: Callable[[], GroupState | None]) -> None:
         """`world` gives the default group, if its ranks can be compared."""
         self._pending, self._patches = PendingCalls(), Patches()
+        # Two threads may watch one Work. Neither may go on while the other still ends its checks.
+        self._ending = threading.RLock()
         self._loops, self._crossings, self._sums = LoopOrder(), CrossedReductions(), Sums()
         try:
             install_tripwire_hooks(self._patches)
@@ -72,6 +75,10 @@ class DeepGuard:
     def close(self) -> None:
         self.forget(None)
         self._patches.undo()
+
+    def forked(self) -> None:
+        self._ending = threading.RLock()
+        self.forget(None)
 
     def forget(self, states: Sequence[GroupState] | None) -> None:
         """Let go of some groups' calls, or with None of all."""
@@ -101,19 +108,20 @@ class DeepGuard:
             launch.then = partial(self._launched, watched)
 
     def completed(self, work: Any, waited: bool) -> None:
-        with log_internal_errors:
+        with log_internal_errors, self._ending:
             self._pending.end(work, Ending.AWAITED if waited else Ending.IMPLIED)
 
     def lost(self, work: Any) -> None:
-        with log_internal_errors:
+        with log_internal_errors, self._ending:
             self._pending.end(work, Ending.UNSEEN)
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
-        with no_torch_modes():
+        with no_torch_modes(), self._ending:
             self._pending.tensors_waited(tensors)
 
     def device_synchronized(self) -> None:
-        self._pending.end_where(lambda watched: watched.on_device, Ending.IMPLIED)
+        with self._ending:
+            self._pending.end_where(lambda watched: watched.on_device, Ending.IMPLIED)
 
     def _checks_for(self, watched: Watched) -> list[Check]:
         pattern = watched.call.route.pattern
@@ -142,7 +150,7 @@ def _advance(checks: list[Check]) -> list[Check]:
         with log_internal_errors:
             try:
                 next(check)
-            except (StopIteration, MemoryGone):
+            except (StopIteration, Unreadable):
                 continue
             going.append(check)
     return going
@@ -155,7 +163,7 @@ def _describe(call: Call, state: GroupState, tensors: LayOut | Sequence[torch.Te
     outputs: Sequence[torch.Tensor] = ()
     try:
         if callable(tensors):
-            slots, chunks = tensors(state.group.size)
+            slots, chunks = tensors(state.group.size, False)
             outputs, inputs = tensors_of(slots), tensors_of(chunks)
             if pattern in (ALL_GATHER, GATHER) and not call.blocking:
                 own_slots = [span_of(part.views()[rank]) for part in slots]

@@ -19,7 +19,6 @@ from rankguard._call import ALL_TO_ALL
 from rankguard._context import current_label
 from rankguard._deep.evidence import Comparison, ranks_by_value
 from rankguard._deep.loops import Loop, loops_around
-from rankguard._deep.source import quoted
 from rankguard._deep.variables import Variables, variables_of
 from rankguard._deep.watched import Check, Watched
 from rankguard._finding import Problem
@@ -27,6 +26,7 @@ from rankguard._intercept import backward
 from rankguard._intercept.sites import program_frames
 from rankguard._reporting.call_table import MOST_ROWS, rank_list
 from rankguard._site import Site
+from rankguard._source import quoted
 from rankguard._text import printable
 
 _MOST_KEYS, _MOST_LOOPS = 1 << 16, 1024

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rankguard._call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, MemoryGone
+from rankguard._call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Unreadable
 from rankguard._deep.watched import Ending, Watched
 from rankguard._description import ANY_SOURCE
 from rankguard._intercept.backward import program_thread
@@ -141,7 +141,7 @@ def _end(watched: Watched, ending: Ending) -> None:
             with log_internal_errors:
                 try:
                     check.send(ending)
-                except (StopIteration, MemoryGone):
+                except (StopIteration, Unreadable):
                     continue
     watched.inputs = watched.outputs = ()
     watched.wire = None

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from rankguard._deep.aliases import aliases_of
-from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Watched
 from rankguard._deep.write_before_wait import write_problem
 from rankguard._finding import Problem
@@ -16,6 +15,7 @@ from rankguard._intercept.tripwire import Tripwire, wires_on
 from rankguard._intercept.uses import Use
 from rankguard._overlap import share_memory
 from rankguard._site import Site
+from rankguard._source import quoted
 
 _REMEDY = (
     "Call `wait()` on that call's own Work first. Until then the output may hold its old values,"

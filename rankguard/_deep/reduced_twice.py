@@ -15,15 +15,15 @@ from rankguard._call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
 from rankguard._deep.averaging import result_is_averaged
 from rankguard._deep.evidence import LATER, Comparison
 from rankguard._deep.lineage import tensors_behind_the_call
-from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._finding import Problem
 from rankguard._intercept.backward import is_running_backward
 from rankguard._intercept.tensors import filled_bases, place_of, version_of
 from rankguard._journal.group import GroupState
-from rankguard._journal.readings import PinnedDownload
+from rankguard._journal.readings import download, layouts_of
 from rankguard._journal.record import Reading, peek
 from rankguard._site import Site
+from rankguard._source import quoted
 
 _MOST_SUMS = 4096
 _FIRST_VALUES = 32
@@ -120,11 +120,17 @@ def _on_device(
     total = past.by_place.get(place_of(tensor))
     if total is None or not total.is_unchanged_in(tensor):
         return None
-    telling = tensor
-    if total.version is None:  # Then a flag may have been filled again with the same value.
-        telling = tensor[(0,) * (tensor.dim() - 1)].reshape(-1)[:_FIRST_VALUES]
-        telling = (telling != 0) & (telling != 1)
-    return total, _Input(watched.digest(tensor), PinnedDownload(telling.any().long().view(1)), True)
+    has_version = total.version is not None
+
+    def is_telling() -> torch.Tensor:
+        values = tensor
+        if not has_version:  # Then a flag may have been filled again with the same value.
+            values = tensor[(0,) * (tensor.dim() - 1)].reshape(-1)[:_FIRST_VALUES]
+            values = (values != 0) & (values != 1)
+        return values.any().long().view(1)
+
+    telling = download(tensor.device, lambda: (has_version, layouts_of([tensor])), is_telling)
+    return total, _Input(watched.digest(tensor), telling, True)
 
 
 def _on_host(tensor: torch.Tensor, watched: Watched, past: _History) -> tuple[_Sum, _Input] | None:

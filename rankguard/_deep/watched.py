@@ -71,7 +71,7 @@ class Watched:
         return self.has_handle and not (self.call.blocking or site.blocks or site.owner)
 
     def digest(self, tensor: torch.Tensor) -> Reading:
-        """Raises `MemoryGone` if the tensor's storage has been freed."""
+        """Raises `Unreadable` if that cannot be done now, as when its storage has been freed."""
         parts = [Chunks((tensor,), (tensor.shape,), tensor.is_contiguous(), True)]
         require_memory(parts)
         return read_digests(parts, self.on_device)

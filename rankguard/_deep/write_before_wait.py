@@ -9,13 +9,13 @@ import torch
 
 from rankguard._call import ALL_REDUCE, BROADCAST, REDUCE, Call, span_of
 from rankguard._deep.evidence import LATER
-from rankguard._deep.source import quoted
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._finding import Problem
 from rankguard._intercept.backward import is_in_custom_forward
 from rankguard._intercept.tensors import version_of
 from rankguard._journal.record import Reading, peek
 from rankguard._overlap import share_memory
+from rankguard._source import quoted
 
 _REMEDY = (
     "Call `wait()` first, or give the call a tensor of its own. Until then the backend may read or"

@@ -14,6 +14,7 @@ import torch
 
 from rankguard._call import Chunks, Parts, require_memory
 from rankguard._digests.torch_ops import TILE_BYTES, digests_by_torch_ops, keys_and_weights, mix
+from rankguard._digests.triton_trial import require_that_it_compiles, target_of
 from rankguard._reporting import log
 from rankguard._signals import is_interruption
 
@@ -37,10 +38,20 @@ def device_digests(parts: Parts) -> torch.Tensor:
 
 def _digests(chunks: Chunks) -> torch.Tensor:
     device = chunks.tensors[0].device
-    unfit = [t for t in chunks.tensors if not t.is_contiguous() or t.device != device]
     digester = digester_for(device)
     with _current(device):
-        return digests_by_torch_ops(chunks) if unfit else digester(chunks)
+        return digester(chunks) if _suits_triton(chunks) else digests_by_torch_ops(chunks)
+
+
+def takes_one_kernel(chunks: Chunks) -> bool:
+    """Whether Triton digests them. The kernels of torch ops vary with the tensors' layout."""
+    has_triton = digester_for(chunks.tensors[0].device) is not digests_by_torch_ops
+    return has_triton and _suits_triton(chunks)
+
+
+def _suits_triton(chunks: Chunks) -> bool:
+    device = chunks.tensors[0].device
+    return all(tensor.is_contiguous() and tensor.device == device for tensor in chunks.tensors)
 
 
 @cache
@@ -53,6 +64,7 @@ def digester_for(device: torch.device) -> Digester:
         if device.type != ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"):
             return digests_by_torch_ops
         try:
+            require_that_it_compiles(target_of(device))
             from rankguard._digests.triton_kernel import digests_by_triton
 
             _require_the_same_bits(digests_by_triton, device)

@@ -9,7 +9,8 @@ from itertools import accumulate, pairwise
 import torch
 from xxhash import xxh3_64, xxh3_64_digest
 
-from rankguard._call import MemoryGone, Parts
+from rankguard import _reasons as reasons
+from rankguard._call import Parts, Unreadable
 
 _BLOCK_BYTES = 1 << 20
 # Slicing one view of the address space is far quicker than making a view for each tensor. It starts
@@ -21,12 +22,16 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     """A contiguous CPU tensor's bytes, without NumPy. The caller keeps the tensor alive."""
     address, count = tensor.data_ptr(), tensor.nbytes
     if count and not address:
-        raise MemoryGone
+        raise Unreadable(reasons.OUTPUT_GONE)
     return _ADDRESS_SPACE[address - 1 : address - 1 + count]
 
 
 def as_bytes(tensor: torch.Tensor) -> bytes:
     return memory_of(tensor).tobytes()
+
+
+def write_bytes(tensor: torch.Tensor, data: bytes) -> None:
+    memory_of(tensor).cast("B")[:] = data
 
 
 def host_digests(parts: Parts) -> bytes:

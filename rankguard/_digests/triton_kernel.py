@@ -3,11 +3,15 @@
 It is compiled once, since no argument is specialised. Importing this file imports Triton.
 """
 
+from array import array
+
 import torch
 import triton
 import triton.language as tl
 
 from rankguard._call import Chunks
+from rankguard._digests.host import write_bytes
+from rankguard._digests.pinned import pinned_ring
 from rankguard._digests.torch_ops import TILE_BYTES, TILE_WORDS
 
 # Enough to fill a GPU. Each takes every so-many-th tile of one chunk.
@@ -19,9 +23,9 @@ def digests_by_triton(chunks: Chunks) -> torch.Tensor:
     first, sizes = chunks.tensors[0], chunks.sizes_in_bytes()
     count, is_listed = len(sizes), not (chunks.packed and chunks.even)
     if is_listed:
-        rows = [[0] * count, chunks.addresses(), sizes]
-        table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=first.is_cuda)
-        sums = table.to(first.device, non_blocking=True)[0]
+        table = pinned_ring(first.device).take(3 * count)
+        write_bytes(table, array("q", [0] * count + chunks.addresses() + sizes).tobytes())
+        sums = table.to(first.device, non_blocking=True, copy=True)[:count]
     else:
         sums = torch.zeros(count, dtype=torch.int64, device=first.device)
     programs = min(max(triton.cdiv(max(sizes), TILE_BYTES), 1), _MOST_PROGRAMS_FOR_A_CHUNK)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,11 +23,14 @@ from rankguard._doctor.probes import (
 )
 from rankguard._doctor.results import DoctorReport, Failure, GroupResult, OpResult, Status
 from rankguard._intercept import backends
-from rankguard._text import first_few
+from rankguard._signals import is_interruption
+from rankguard._text import first_few, first_line
 from rankguard._version import VERSION
 
 _SIZE_STEP = 16
 _ALL_DTYPES_UP_TO = 1 << 16  # Above this, the dtypes take turns.
+# How torch says that a backend lacks an op. A driver's "... is not supported" is a failure.
+_REFUSAL = re.compile(r"(Backend|ProcessGroup).*does not support|no support for")
 
 
 class _Unsupported(Exception):
@@ -83,8 +87,12 @@ class _Examination:
         self._root_moved_from: int | None = None
 
     def run(self, name: str, backend: str, sizes: tuple[int, ...]) -> GroupResult:
-        ops = tuple(self._examine(probe, sizes) for probe in PROBES)
-        return GroupResult(name, backend, self._group.global_ranks, sizes, ops)
+        ops = []
+        for probe in PROBES:
+            ops.append(self._examine(probe, sizes))
+            if ops[-1].error is not None:  # Another call on this group could hang.
+                break
+        return GroupResult(name, backend, self._group.global_ranks, sizes, tuple(ops))
 
     def _examine(self, probe: Probe, sizes: tuple[int, ...]) -> OpResult:
         statuses: list[Status] = []
@@ -94,12 +102,18 @@ class _Examination:
                 failing = next(
                     (d for d in _dtypes(probe, step, size) if self._fails(probe, size, d)), None
                 )
+                if failing is not None and failure is None:
+                    failure = self._narrow(probe, failing, sizes[step - 1] if step else 0, size)
             except _Unsupported as reason:
                 statuses.append("skipped")
                 skipped_because = str(reason)
                 continue
-            if failing is not None and failure is None:
-                failure = self._narrow(probe, failing, sizes[step - 1] if step else 0, size)
+            except RuntimeError as error:
+                if is_interruption(error):
+                    raise
+                statuses.append("failed")
+                statuses += ["skipped"] * (len(sizes) - len(statuses))
+                return OpResult(probe.op, tuple(statuses), failure, error=_cause_of(error))
             statuses.append("ok" if failing is None else "failed")
         return OpResult(probe.op, tuple(statuses), failure, skipped_because)
 
@@ -110,7 +124,7 @@ class _Examination:
             return run_probe(probe, self._process_group, size, dtype, self._device)
         except RuntimeError as error:
             # A backend refuses an op on every rank, before it sends anything.
-            if isinstance(error, NotImplementedError) or "support" in str(error).lower():
+            if isinstance(error, NotImplementedError) or _REFUSAL.match(first_line(error)):
                 raise _Unsupported("the backend does not support it") from error
             raise
 
@@ -170,6 +184,11 @@ class _Examination:
         if probe.pattern.reduces:
             return f"the output holds the sum meant for {receiver}"
         return f"slot {slot} holds what {sender} sent" + f" to {receiver}" * probe.pattern.dealt
+
+
+def _cause_of(error: RuntimeError) -> str:
+    """NCCL gives the cause on its last line, and torch may add a C++ stack."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())[:1000]
 
 
 def _dtypes(probe: Probe, step: int, size: int) -> Iterator[torch.dtype]:

@@ -33,6 +33,7 @@ class OpResult:
     statuses: tuple[Status, ...]  # One for each of the group's sizes.
     failure: Failure | None = None
     skipped_because: str | None = None
+    error: str | None = None  # What the backend raised. The group's later ops were not tried.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class GroupResult:
     global_ranks: tuple[int, ...]
     sizes: tuple[int, ...]
     ops: tuple[OpResult, ...]
+
+    @property
+    def was_tested(self) -> bool:
+        """Whether some op has passed at each size."""
+        return all(any(op.statuses[at] == "ok" for op in self.ops) for at in range(len(self.sizes)))
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,8 @@ class DoctorReport:
 
     @property
     def ok(self) -> bool:
-        """Whether something was tested, and the GPUs if there are any, and nothing failed."""
-        tested = any("ok" in op.statuses for group in self.groups for op in group.ops)
+        """Whether every group was tested, and the GPUs if there are any, and nothing failed."""
+        tested = bool(self.groups) and all(group.was_tested for group in self.groups)
         return tested and not (self.failed or self.skipped_gpus)
 
     def __bool__(self) -> bool:
@@ -62,7 +68,7 @@ class DoctorReport:
 
     @property
     def failed(self) -> bool:
-        return any(op.failure for group in self.groups for op in group.ops)
+        return any(op.failure or op.error is not None for group in self.groups for op in group.ops)
 
     @property
     def tested_order(self) -> bool:
@@ -94,7 +100,8 @@ class DoctorReport:
         if self.skipped_gpus:
             return "No verdict: gloo passed, but the GPUs were not tested."
         if not self.ok:
-            return "No verdict: nothing could be tested."
+            untested = sorted({group.backend for group in self.groups if not group.was_tested})
+            return f"No verdict: {' and '.join(untested) or 'the backend'} could not be tested."
         if not self.tested_order:
             return "No verdict on order: that takes two ranks or more."
         return "Passed: every byte arrived in its place."
@@ -120,6 +127,8 @@ def _explanations(group: GroupResult) -> list[str]:
             if len(failure.recovered_global_ranks) > 1:
                 shown = ["?" if rank is None else rank for rank in failure.recovered_global_ranks]
                 lines.append(f"    global ranks by slot: {short_list(shown)}")
+        if op.error is not None:
+            lines.append(f"  {op.op} raised an error, so nothing more was tried: {op.error}")
         if op.skipped_because:
             lines.append(f"  {op.op} skipped: {op.skipped_because}")
     return lines

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from rankguard._call import Group
 from rankguard._intercept.rules import GLOO, kind_of, option_of
+from rankguard._intercept.stores import address_of
 
 _c10d: Any = torch._C._distributed_c10d
 _api: Any = dist.distributed_c10d
@@ -28,9 +29,11 @@ def registered_groups() -> list[Any]:
 def global_ranks_of(group: Any) -> tuple[int, ...] | None:
     """Global ranks in group-rank order, or None for a group that torch does not know."""
     group_ranks = _api._world.pg_group_ranks.get(group)
-    return (
-        None if group_ranks is None else tuple(map(int, sorted(group_ranks, key=group_ranks.get)))
-    )
+    if group_ranks is None:
+        return None
+    if group is _api._world.default_pg:  # After a shrink, torch's table still has the old ranks.
+        return tuple(range(group.size()))
+    return tuple(map(int, sorted(group_ranks, key=group_ranks.get)))
 
 
 def name_of(group: Any) -> str:
@@ -95,13 +98,12 @@ def timeout_of(backend: Any) -> float:
 
 
 def is_second_world(group: Any) -> bool:
-    """Whether a group numbers its ranks from 0 and has a store that is not under the job's."""
+    """Whether a group numbers its ranks from 0, and has a store that is not the job's."""
     if global_ranks_of(group) != tuple(range(group.size())):
         return False
-    store, default = _api._world.pg_map[group][1], default_store()
-    while store is not default and isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store is not default
+    # A group that was split from another has a clone of its store.
+    is_elsewhere = address_of(_api._world.pg_map[group][1]) != address_of(default_store())
+    return is_elsewhere or dist.get_rank() >= group.size()
 
 
 # Torch has renamed these two, and warns about the old names.

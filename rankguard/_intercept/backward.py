@@ -67,6 +67,11 @@ def is_running_backward() -> bool:
     return _graph_task() >= 0
 
 
+def is_any_backward_running() -> bool:
+    """On any thread. DDP waits for its calls only at the end of the pass."""
+    return bool(_callers)
+
+
 def is_in_custom_forward() -> bool:
     """Whether an `autograd.Function` is running its `forward`, which need leave no frame."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -1,7 +1,9 @@
-"""What a program does with a GPU itself: wait for it, or make a CUDA graph."""
+"""What a program does with a GPU itself: wait for it, or capture and replay a graph."""
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,9 +15,11 @@ from rankguard._context import holding
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
+from rankguard._intercept.threads import polls
 from rankguard._reporting.internal_errors import log_internal_errors
 
 _SYNCHRONIZERS = ("_cuda_synchronize", "_xpu_synchronize", "_accelerator_synchronizeDevice")
+_GRAPHS = ("cuda", "CUDAGraph"), ("xpu", "XPUGraph"), ("accelerator", "Graph")
 
 # Inductor runs a graph once before capture, in a memory pool where it forbids tensors of ours.
 _warming_up = ContextVar("rankguard_warming_up", default=False)
@@ -38,12 +42,21 @@ def capturing_anywhere(device_type: str) -> bool:
 def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     def telling(inner: Any) -> Any:
         def synchronize(*args: Any) -> Any:
-            result = inner(*args)
+            try:
+                polls.synchronizing_since = time.monotonic()
+                result = inner(*args)
+            finally:
+                polls.synchronizing_since = math.inf
             with log_internal_errors:
                 listener.device_synchronized()
             return result
 
         return untraced(synchronize)
+
+    def replaying(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
+        with log_internal_errors:
+            listener.graph_replayed()
+        return wrapped(*args, **kwargs)
 
     def patch_inductor(module: Any) -> None:
         patches.wrap(module, "_use_cuda_memory_pool_manager", _in_graph_pool)
@@ -51,8 +64,11 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     for name in _SYNCHRONIZERS:
         if hasattr(torch._C, name):
             patches.replace(torch._C, name, telling(getattr(torch._C, name)))
-    patches.wrap(torch.cuda.graphs.CUDAGraph, "capture_begin", _beginning_capture)
-    patches.wrap(torch.cuda.graphs.CUDAGraph, "capture_end", _ending_capture)
+    for module, name in _GRAPHS:
+        if (graph := getattr(getattr(torch, module, None), name, None)) is not None:
+            patches.wrap(graph, "capture_begin", _beginning_capture)
+            patches.wrap(graph, "capture_end", _ending_capture)
+            patches.wrap(graph, "replay", replaying)
     patches.on_undo(_being_captured.clear)
     patches.when_imported("torch._inductor.cudagraph_trees", patch_inductor)
 

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankguard._context import holding
 from rankguard._intercept.backends import default_store, global_ranks_of
 from rankguard._intercept.listener import GroupListener
 from rankguard._intercept.patches import Patches, Wrapper
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.sites import find_site
+from rankguard._intercept.runtime import no_torch_modes, untraced
+from rankguard._intercept.sites import caller_argument, find_site
 from rankguard._reporting.internal_errors import log_internal_errors
 
 _api: Any = dist.distributed_c10d
@@ -42,12 +43,21 @@ def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
     patches.wrap(_api, "_new_process_group_helper", _creating(listener))
     patches.wrap(_api, "_new_group_with_tag", _requesting(listener))
     wrap_public("split_group", _splitting(listener))
+    # `DeviceMesh` has imported `split_group` by name. Only newer versions of torch have these two.
+    if hasattr(_api, "_register_pg_in_world"):
+        patches.wrap(_api, "_register_pg_in_world", _registering(listener))
+    if hasattr(_api, "_finalize_shrunk_group"):
+        patches.wrap(_api, "_finalize_shrunk_group", _shrinking(listener))
     wrap_public("destroy_process_group", _ending(listener))
     wrap_public("_abort_process_group", _ending(listener))
     patches.wrap(_api, "_unregister_process_group", _unregistering(listener))
     patches.wrap(_api, "_update_default_pg", _replacing_default(listener))
     patches.wrap(dist.device_mesh.DeviceMesh, "__init__", _meshing(listener, "DeviceMesh"))
     patches.wrap(dist.device_mesh.DeviceMesh, "from_group", _meshing(listener, "from_group"))
+    for name in ("ProcessGroup", "Backend", "ProcessGroupGloo", "ProcessGroupNCCL"):
+        owner = getattr(torch._C._distributed_c10d, name, object)
+        for method in vars(owner).keys() & {"set_timeout", "_set_default_timeout"}:
+            patches.replace(owner, method, _setting_timeout(getattr(owner, method), listener))
 
 
 def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
@@ -112,6 +122,42 @@ def _splitting(listener: GroupListener) -> Wrapper:
         return group
 
     return wrapper
+
+
+def _registering(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        with log_internal_errors:
+            if caller_argument("split_ranks") is not None:
+                group = _arguments(wrapped, args, kwargs)["pg"]
+                listener.group_created(group, global_ranks_of(group) or ())
+        return result
+
+    return wrapper
+
+
+def _shrinking(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        group = wrapped(*args, **kwargs)
+        if (
+            group is _api._world.default_pg
+        ):  # The old job has ended, and its survivors have new ranks.
+            listener.job_starting(default_store(), group.rank(), group.size())
+        with log_internal_errors:
+            listener.group_created(group, global_ranks_of(group) or ())
+        return group
+
+    return wrapper
+
+
+def _setting_timeout(inner: Any, listener: GroupListener) -> Any:
+    def set_timeout(*args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        with log_internal_errors:
+            listener.timeout_changed()
+        return result
+
+    return untraced(set_timeout)
 
 
 def _note_request(listener: GroupListener, op: str, group: Any, asked: Any) -> None:

@@ -25,7 +25,7 @@ def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
         install_kernels(patches, calls)
         install_work_hooks(patches, calls)
         install_bypass_hooks(patches, calls)
-        install_window_hooks(patches)
+        install_window_hooks(patches, calls)
         install_device_hooks(patches, calls)
         install_group_hooks(patches, groups)
         install_backward_hook(patches)

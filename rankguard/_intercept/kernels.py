@@ -170,8 +170,7 @@ def _collective_kernel(op: Any, row: Row, listener: CallListener) -> Kernel:
         if unguarded.get():
             listener.own_collective(call, launch)
         else:
-            layout = row.layout_on(group, device[1])
-            listener.collective(call, partial(layout, args[0], args[1], args[3:]), launch)
+            listener.collective(call, partial(row.lay_out, group, device[1], args), launch)
 
     return _call_kernel(op, receive, listener.missed_call, listener.lost_contact)
 

@@ -15,6 +15,7 @@ class Launch:
 
     results: tuple[Any, ...] = ()  # What the call returned, once it has.
     then: Callable[[Any], object] | None = None  # It is given the Work, straight after the launch.
+    place: Any = None  # Where a backend on a stream has it among its calls, once it is launched.
     failed = False
     was_rejected = False  # Torch itself raised, so the peers have seen nothing.
 
@@ -55,7 +56,10 @@ class Launch:
 
         Returns what the call returned. A bug of ours is logged, and does not reach the program.
         """
-        if self.failed:
-            raise error
-        log_internal_error(error)
+        try:
+            if self.failed:
+                raise error
+            log_internal_error(error)
+        finally:
+            del error  # A cycle through its traceback would keep the call's tensors alive.
         return self.results[0] if self.results else self._start(*self._args, **self._kwargs)

@@ -43,13 +43,18 @@ class CallListener(Protocol):
     def lost_contact(self) -> None:
         """A call has failed, for lack of a peer or of time. The program is about to learn that."""
 
-    def completed(self, work: Any, waited: bool) -> None: ...
+    def completed(self, work: Any, waited: bool, with_timeout: bool = False) -> None: ...
+
+    def window_closed(self, work: Any) -> None:
+        """The calls of a coalescing window have started, under one Work or under none."""
 
     def lost(self, work: Any, reason: str) -> None: ...
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None: ...
 
     def device_synchronized(self) -> None: ...
+
+    def graph_replayed(self) -> None: ...
 
 
 class GroupListener(Protocol):
@@ -59,6 +64,8 @@ class GroupListener(Protocol):
 
     def second_world_created(self, process_group: Any) -> None:
         """The group has a store of its own, and its ranks are not this job's."""
+
+    def timeout_changed(self) -> None: ...
 
     def group_named(self, name: object) -> Any | None: ...
 

@@ -46,11 +46,40 @@ class Row(NamedTuple):
     probe: Probe | None = None
     optional: bool = False  # Only newer versions of torch have it.
     by_tensor: Layout | None = None  # For a backend that has the outputs the other way round.
+    is_flat: bool = False  # One tensor holds the chunks of all ranks.
 
-    def layout_on(self, group: Any, device_type: str) -> Layout:
-        if self.by_tensor is None or coalesces_by_rank(group, device_type):
-            return self.layout
-        return self.by_tensor
+    def lay_out(
+        self, group: Any, device_type: str, args: Sequence[Any], size: int, ignores_strides: bool
+    ) -> tuple[Parts, Parts]:
+        """A `LayOut`, once it has the first three arguments."""
+        outputs, inputs, rest = args[0], args[1], args[3:]
+        if self.by_tensor is not None and not coalesces_by_rank(group, device_type):
+            return self.by_tensor(outputs, inputs, rest, size)
+        if ignores_strides and self.is_flat:
+            return _in_memory_order(self.layout, outputs, inputs, rest, size)
+        return self.layout(outputs, inputs, rest, size)
+
+
+def _in_memory_order(
+    layout: Layout, output: Any, source: Any, rest: Any, size: int
+) -> tuple[Parts, Parts]:
+    """NCCL takes a channels-last tensor, and moves its bytes as they lie."""
+    raw_output, raw_source = _as_it_lies(output), _as_it_lies(source)
+    slots, chunks = layout(raw_output, raw_source, rest, size)
+    is_reordered = raw_output is not output or raw_source is not source
+    if is_reordered and layout is _gather_flat and output.shape[1:] == source.shape[1:]:
+        # The program means to read the output by its own strides, which may not be the input's.
+        slots[0].shapes = ((len(source), *raw_output.shape[1:]),) * size
+    return slots, chunks
+
+
+def _as_it_lies(tensor: Any) -> Any:
+    if not isinstance(tensor, Tensor):
+        return list(map(_as_it_lies, tensor))
+    if tensor.is_contiguous() or tensor.dim() < 4:
+        return tensor
+    channels_last = tensor.detach().movedim(1, -1)
+    return channels_last if channels_last.is_contiguous() else tensor
 
 
 def _listed(tensors: Sequence[Tensor]) -> Chunks:
@@ -71,7 +100,10 @@ def _packed(tensor: Tensor, shapes: tuple[Shape, ...], total: int, even: bool) -
 
 
 def _split(tensor: Tensor, rows: Sequence[int], size: int) -> Chunks:
-    """A flat tensor cut along its first dimension."""
+    """A flat tensor cut along its first dimension. Without `rows`, NCCL may cut within a row."""
+    if not rows and (not tensor.dim() or len(tensor) % size):
+        count = tensor.numel() // size
+        return _packed(tensor, ((count,),) * size, count * size, even=True)
     shapes = tuple([(count, *tensor.shape[1:]) for count in rows or [len(tensor) // size] * size])
     return _packed(tensor, shapes, sum(map(math.prod, shapes)), even=not rows)
 
@@ -145,6 +177,7 @@ OPS = {
         _gather_flat,
         ("_allgather_base", "all_gather_single"),
         lambda out, rows, group: gather_flat(out.view(-1), rows[0], group),
+        is_flat=True,
     ),
     "allgather_coalesced_": Row(
         Op("all_gather_coalesced", ALL_GATHER),
@@ -158,6 +191,7 @@ OPS = {
         _gather_flats,
         ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
         lambda out, rows, g: g.allgather_into_tensor_coalesced([out.view(-1)], [rows[0]]).wait(),
+        is_flat=True,
     ),
     "gather_": Row(
         Op("gather", GATHER, "tensor", "gather_list"),
@@ -170,6 +204,7 @@ OPS = {
         _gather_flat_to_root,
         ("gather_into_tensor", "gather_single"),
         optional=True,
+        is_flat=True,
     ),
     "scatter_": Row(
         Op("scatter", SCATTER, "scatter_list", "tensor"),
@@ -188,6 +223,7 @@ OPS = {
         _all_to_all_flat,
         ("alltoall_base", "all_to_all_single"),
         lambda out, rows, group: dist.all_to_all_single(out, rows, group=group),
+        is_flat=True,
     ),
     "reduce_scatter_": Row(
         Op("reduce_scatter", REDUCE_SCATTER, "input_list"),
@@ -200,11 +236,13 @@ OPS = {
         _reversed(_gather_flat),
         ("_reduce_scatter_base", "reduce_scatter_single"),
         lambda out, rows, group: reduce_scatter_flat(out[0], rows.view(-1), group),
+        is_flat=True,
     ),
     "reduce_scatter_tensor_coalesced_": Row(
         Op("reduce_scatter_tensor_coalesced", REDUCE_SCATTER, ends_in_wait=True),
         _reversed(_gather_flats),
         ("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
+        is_flat=True,
     ),
 }
 

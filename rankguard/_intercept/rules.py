@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,23 @@ _RULES = {
 
 def rules_for(kind: str) -> Rules:
     return _RULES.get(kind, Rules())
+
+
+def waits_block_the_host(kind: str) -> bool:
+    """For a backend on a stream. A timeout then reaches the program as an exception."""
+    return _variable(kind, "BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
+
+
+def aborts_at_timeout(kind: str) -> bool:
+    """Whether the backend's watchdog ends the process, with no exception and no exit handler."""
+    is_handled = _variable(kind, "ASYNC_ERROR_HANDLING") not in ("0", "2")
+    return rules_for(kind).on_stream and is_handled and not waits_block_the_host(kind)
+
+
+def _variable(kind: str, name: str) -> str:
+    """Torch still reads the older name, which has no prefix."""
+    name = f"{kind.upper()}_{name}"
+    return os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).lower()
 
 
 def kind_of(backend: Any) -> str:

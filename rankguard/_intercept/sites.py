@@ -69,14 +69,18 @@ _DIFFERENTIABLE = {
 }
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
 _CACHE_SIZE = 4096
+_MOST_CACHED_FRAMES = 1 << 17
+_MOST_CALLERS = 32  # Of the program's line. Recursion could otherwise make a site very large.
 
 # The code objects are kept so that their ids stay theirs.
 _cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+_cached_frames = 0
 _is_programs: dict[tuple[str, str], bool] = {}  # By module and file.
 
 
 def find_site(skipped: int = 0) -> Site:
     """The caller's site. To skip frames of our own saves time, and changes nothing."""
+    global _cached_frames
     key: list[int] = []
     starts, caller = [sys._getframe(skipped).f_back], backward_caller()
     if caller is not None:
@@ -87,9 +91,11 @@ def find_site(skipped: int = 0) -> Site:
             frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:
-        if len(_cache) >= _CACHE_SIZE:
+        if len(_cache) >= _CACHE_SIZE or _cached_frames >= _MOST_CACHED_FRAMES:
             _cache.clear()
+            _cached_frames = 0
         frames = [frame for start in starts for frame in frames_from(start)]
+        _cached_frames += len(frames)
         cached = _cache[tuple(key)] = read_site(frames), [frame.f_code for frame in frames]
     return cached[0]
 
@@ -144,12 +150,15 @@ def read_site(frames: list[FrameType]) -> Site:
         (module_of(f), f.f_code.co_name) for f in frames if not is_within(module_of(f), _DISPATCH)
     )
     caller = next(entries, ("", ""))
+    site_at = outside_torch.index(site) if site in outside_torch else 0
+    depths = _depths(outside_torch, own or outside_torch)
     return Site(
         where=line_of(site) if site else UNKNOWN_SITE.where,
         via=line_of(shown[0]) if shown and shown[0] is not site else None,
-        stack=tuple(map(line_of, outside_torch)),
+        stack=tuple(map(line_of, outside_torch[: site_at + 1 + _MOST_CALLERS])),
         short_stack=short_stack(shown, site) if site else (),
-        signature=_signature(outside_torch, own or outside_torch),
+        signature=_signature(outside_torch, depths),
+        depths=depths,
         owner=(_owner(maker) or _owner(shown[0])) if maker else None,
         in_checkpoint=any(is_within(module_of(frame), _CHECKPOINTING) for frame in frames),
         in_rooted_helper=any((_C10D, name) in functions for name in _ROOTED_HELPERS),
@@ -165,11 +174,14 @@ def read_site(frames: list[FrameType]) -> Site:
     )
 
 
-def _signature(frames: list[FrameType], own: list[FrameType]) -> bytes:
-    """Its levels end at each of the program's innermost frames, and then at the stack's end."""
-    lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in frames]
+def _depths(frames: list[FrameType], own: list[FrameType]) -> tuple[int, ...]:
+    """A signature's levels end at each of the program's innermost frames, and then at the last."""
     ends = [frames.index(frame) + 1 for frame in own[: SIGNATURE_LEVELS - 1]]
-    ends += [len(frames)] * (SIGNATURE_LEVELS - len(ends))
+    return *ends, *[len(frames)] * (SIGNATURE_LEVELS - len(ends))
+
+
+def _signature(frames: list[FrameType], ends: tuple[int, ...]) -> bytes:
+    lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in frames]
     parts = [[frame.f_code.co_name for frame in frames[-1:]], *(lines[:end] for end in ends)]
     return b"".join(xxhash.xxh32_digest(ascii(part).encode()) for part in parts)
 

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
+import resource
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, Protocol, cast
 
 import torch.distributed as dist
 
 from rankguard._bell import Bell
-from rankguard._intercept.store_socket import StoreSocket
+from rankguard._intercept.store_socket import PREFIX, StoreSocket, bell_of, has_queues
 from rankguard._signals import is_interruption
+from rankguard._text import first_line
+
+QUEUES, KEYS = "queues", "keys"
+
+_PROGRAMS_DESCRIPTORS = 512
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class Connection(Protocol):
     """Keys and inboxes in the store, for one thread. An `OSError` means that the store has gone."""
-
-    name: str  # Two connections can exchange messages only if their names are equal.
 
     def read(self, key: str) -> bytes | None: ...
 
@@ -41,17 +47,61 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-def connect(store: Any, inbox: str, world_size: int) -> Connection:
-    """A connection beneath all of `store`'s prefixes. It never holds up the program's."""
-    store = _innermost(store)
+def inbox_kind(store: Any) -> str:
+    """`QUEUES` if the store has them, and else `KEYS`. All ranks must use the same."""
+    store = innermost(store)
+    if isinstance(store, dist.TCPStore) and hasattr(store, "queue_pop"):
+        with _unless_unreachable():
+            return QUEUES if has_queues(store.host, store.port) else KEYS
+    return KEYS
+
+
+def borrow(store: Any, kind: str, inbox: str, world_size: int) -> Connection:
+    """A connection through the program's own client, beneath all of `store`'s prefixes."""
+    return (_PolledQueues if kind == QUEUES else _PolledKeys)(innermost(store), inbox, world_size)
+
+
+def connect(store: Any, kind: str, inbox: str, own_key: str, world_size: int) -> Connection | None:
+    """A connection of our own, which the program's waits cannot hold up.
+
+    None if the store has no server, or the server may have no descriptor to spare.
+    """
+    store = innermost(store)
+    if isinstance(store, dist.TCPStore) and _has_descriptors_to_spare(world_size):
+        with _unless_unreachable():
+            if kind == QUEUES:
+                return StoreSocket(store.host, store.port, inbox, own_key)
+            client = dist.TCPStore(store.host, store.port, timeout=_CONNECT_TIMEOUT)
+            client.set_timeout(cast(Any, store).timeout)
+            return _PolledKeys(client, inbox, world_size)
+    return None
+
+
+def _has_descriptors_to_spare(world_size: int) -> bool:
+    """The server runs in rank 0 or its launcher, so its limit is taken to be this process's.
+
+    Each rank costs it one for torch's client and one for ours, and may cost more for gloo's
+    connections and for the clients that torch clones.
+    """
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit == resource.RLIM_INFINITY or 4 * world_size + _PROGRAMS_DESCRIPTORS <= limit
+
+
+@contextmanager
+def _unless_unreachable() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if is_interruption(error):
+            raise
+
+
+def address_of(store: Any) -> object:
+    """Equal for a store and its clones, whatever their prefixes."""
+    store = innermost(store)
     if isinstance(store, dist.TCPStore):
-        if hasattr(store, "queue_pop"):
-            try:
-                return StoreSocket(store.host, store.port, inbox)
-            except ConnectionResetError:
-                pass  # The server runs without libuv, and so has no queues.
-        store = dist.TCPStore(store.host, store.port)
-    return _PolledStore(store, inbox, world_size)
+        return store.host, store.port
+    return cast(Any, store).path if isinstance(store, dist.FileStore) else store
 
 
 def store_in(folder: str) -> Any:
@@ -62,28 +112,31 @@ def store_in(folder: str) -> Any:
     return dist.FileStore(path, -1)
 
 
+def is_placeholder(store: Any) -> bool:
+    """Whether it is the empty store that torch makes for MPI."""
+    return type(innermost(store)) is dist.Store
+
+
 def may_host_store(store: Any, rank: int) -> bool:
     """Whether the store's server may end with this process. Under torchrun it does not."""
     under_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return rank == 0 and not under_agent and isinstance(_innermost(store), dist.TCPStore)
+    return rank == 0 and not under_agent and isinstance(innermost(store), dist.TCPStore)
 
 
-def _innermost(store: Any) -> Any:
+def innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
 
 
-class _PolledStore:
-    """A `Connection` for a store without queues. An inbox is a counter and a key for each message.
+class _PolledKeys:
+    """A `Connection` through torch's client. An inbox is a counter and a key for each message.
 
     It never waits in the store: nothing could interrupt that, and the program may share the lock.
     """
 
-    name = "keys"
-
     def __init__(self, store: Any, inbox: str, world_size: int) -> None:
-        self._store: Any = dist.PrefixStore("", store)  # It converts types for a store in Python.
+        self._store: Any = dist.PrefixStore(PREFIX, store)  # It converts types for one in Python.
         self._bare = store  # Torch neither keeps that one alive, nor finds its `delete_key`.
         self._path = cast(Any, store).path if isinstance(store, dist.FileStore) else None
         self._inbox, self._taken = inbox, 0
@@ -107,7 +160,7 @@ class _PolledStore:
 
     def push(self, messages: Iterable[tuple[str, bytes]]) -> None:
         for inbox, message in messages:
-            self.write(f"{inbox}/{self.add(inbox, 1)}", message)
+            self._push(inbox, message)
             self._last_use = time.monotonic()
 
     def pop(self, seconds: float) -> list[bytes]:
@@ -115,12 +168,8 @@ class _PolledStore:
         pause = min(max((time.monotonic() - self._last_use) / 8, 2e-4), self._longest_pause)
         if self._bell.wait(min(pause, seconds)):
             self._last_use = time.monotonic()
-        messages = []
-        while (message := self.read(key := f"{self._inbox}/{self._taken + 1}")) is not None:
-            messages.append(message)
-            self._taken += 1
+        if messages := list(iter(self._take, None)):
             self._last_use = time.monotonic()
-            self._delete(key)
         return messages
 
     def wake(self) -> None:
@@ -132,9 +181,18 @@ class _PolledStore:
     def close(self) -> None:
         self._store = self._bare = None
 
+    def _push(self, inbox: str, message: bytes) -> None:
+        self.write(f"{inbox}/{self.add(inbox, 1)}", message)
+
+    def _take(self) -> bytes | None:
+        if (message := self.read(key := f"{self._inbox}/{self._taken + 1}")) is not None:
+            self._taken += 1
+            self._delete(key)
+        return message
+
     def _delete(self, key: str) -> None:
         with self._using_store():
-            self._bare.delete_key(f"/{key}")  # The empty prefix adds that slash.
+            self._bare.delete_key(f"{PREFIX}/{key}")
 
     @contextmanager
     def _using_store(self) -> Iterator[None]:
@@ -145,4 +203,19 @@ class _PolledStore:
         except Exception as error:  # A store in Python may raise anything.
             if is_interruption(error):
                 raise
-            raise ConnectionError(str(error).partition("\n")[0]) from None
+            raise ConnectionError(first_line(error)) from None
+
+
+class _PolledQueues(_PolledKeys):
+    """The same, with the inboxes that a `StoreSocket` on another rank uses."""
+
+    def _push(self, inbox: str, message: bytes) -> None:
+        with self._using_store():
+            self._store.queue_push(inbox, message)
+        self.write(bell_of(inbox), b"!")
+
+    def _take(self) -> bytes | None:
+        with self._using_store():
+            if not self._store.queue_len(self._inbox):
+                return None
+            return bytes(self._store.queue_pop(self._inbox, block=False))

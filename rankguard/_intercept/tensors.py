@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+
+# False for a tensor that only wraps another, as those inside `torch.func.grad` do.
+has_memory: Callable[[torch.Tensor], bool] = torch._C._has_storage
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
@@ -17,6 +21,14 @@ def version_of(tensor: torch.Tensor) -> int | None:
 def place_of(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for two tensors only if they are the same elements. It keeps no memory alive."""
     return StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr(), tensor.nbytes
+
+
+def is_used_elsewhere(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether any tensor but these shares memory with one of them."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    ours = Counter(storage._cdata for storage in storages)
+    # A storage's Python object counts as one more user.
+    return any(torch._C._storage_Use_Count(key) > count + 1 for key, count in ours.items())
 
 
 def filled_bases(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

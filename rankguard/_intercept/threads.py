@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
 import threading
 from collections.abc import Sequence
+from time import monotonic
 from types import FrameType
 from typing import Any, cast
 
-from rankguard._description import Launched, Threads
-from rankguard._intercept.backward import is_in_backward, served
+from rankguard._description import UNKNOWN_THREAD, Launched, Threads
+from rankguard._intercept.backward import is_any_backward_running, is_in_backward, served
 from rankguard._intercept.sites import frames_from, is_within, module_of, read_site
 from rankguard._site import is_installed
 
@@ -41,6 +43,40 @@ _LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", r
 _listed: dict[int, threading.Thread] = cast(Any, threading)._active
 
 
+class Polls:
+    """The ways in which a program waits for a call without `wait()`, on whichever thread."""
+
+    _SHORTEST_SPELL, _LONGEST_PAUSE = 1.0, 30.0
+
+    def __init__(self) -> None:
+        self.has_futures = False  # It has taken a Work's future, whose waits we cannot see.
+        self.synchronizing_since = math.inf
+        self._first = self._last = -math.inf
+
+    def note(self) -> None:
+        """It has asked whether a call is complete, and the call is not."""
+        now = monotonic()
+        if now - self._last > self._LONGEST_PAUSE:
+            self._first = now
+        self._last = now
+
+    def since(self) -> float:
+        """When it began to poll or to wait for a device. Infinite if it seems to have stopped."""
+        spell = min(max(self._SHORTEST_SPELL, self._last - self._first), self._LONGEST_PAUSE)
+        is_polling = monotonic() - self._last < spell
+        return min(self.synchronizing_since, self._first if is_polling else math.inf)
+
+
+polls = Polls()
+os.register_at_fork(after_in_child=lambda: Polls.__init__(polls))
+
+
+def waiting_since() -> dict[int, float]:
+    """When each thread began the wait that it is in. Polling comes under `UNKNOWN_THREAD`."""
+    found = {thread: since for thread, (since, _) in waits.copy().items()}
+    return found | {UNKNOWN_THREAD: since} if (since := polls.since()) < math.inf else found
+
+
 def means_lost_contact(error: BaseException | None) -> bool:
     """Whether a call failed for lack of a peer or of time, and not over its own arguments."""
     return isinstance(error, RuntimeError) and bool(_LOST_CONTACT.search(str(error)[:1000]))
@@ -51,10 +87,16 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
     last_calls = {launched.thread: launched for launched in calls}
     stacks, main = _stacks(), threading.main_thread().ident
     waiting = [ident for ident, stack in stacks.items() if _waits(ident, stack, last_calls)]
-    may_go_on = any(waits.get(ident, (0, False))[1] for ident in waiting) or any(
-        ident == main or ident in last_calls or not _is_bystander(stacks[ident])
+    others = [
+        ident
         for ident in stacks.keys() - waiting
+        if ident == main or ident in last_calls or not _is_bystander(stacks[ident])
+    ]
+    may_go_on = bool(others) or any(waits.get(ident, (0, False))[1] for ident in waiting)
+    may_be_waiting = polls.has_futures or any(
+        _is_at_its_last_call(stack, last_calls.get(ident)) for ident, stack in stacks.items()
     )
+    is_single = len(others) + len(waiting) == 1 and not is_any_backward_running()
     places: list[tuple[tuple[int, ...], tuple[str, ...], str]] = []
     for ident in dict.fromkeys([*[launched.thread for launched in calls[-1:]], main]):
         if ident in stacks and (site := read_site(stack := stacks[ident])).stack:
@@ -63,12 +105,14 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
             order = is_installed(site.where), is_daemon, len(places)
             places.append((order, site.lines, _inside(stack, site.where)))
     _, lines, inside = min(places, default=((), (), ""))
-    return Threads(lines, inside, tuple(waiting), may_go_on)
+    return Threads(lines, inside, tuple(waiting), may_go_on, may_be_waiting, is_single)
 
 
 def _stacks() -> dict[int, list[FrameType]]:
     """Each thread's frames, innermost first. A backward pass goes on top of its caller's."""
-    stacks = {ident: frames_from(frame) for ident, frame in sys._current_frames().items()}
+    # Not our own two frames. To hold those is a cycle, which keeps all the program's locals alive.
+    tops = sys._current_frames() | {threading.get_ident(): sys._getframe(2)}
+    stacks = {ident: frames_from(frame) for ident, frame in tops.items()}
     for worker, caller in served.copy().items():
         if worker in stacks and caller in stacks and is_in_backward(stacks[caller][0]):
             stacks[caller] = stacks.pop(worker) + stacks[caller]
@@ -80,13 +124,14 @@ def _waits(ident: int, stack: list[FrameType], last_calls: dict[int, Launched]) 
     if is_within(module, _WAITING_MODULES) and (ident in waits or module.endswith(".launch")):
         return True
     # DDP waits in C++, beneath the very line from which it has launched its call.
-    if (
-        ident not in last_calls
-        or last_calls[ident].call.blocking
-        or not module.startswith("torch.")
-    ):
+    return module.startswith("torch.") and _is_at_its_last_call(stack, last_calls.get(ident))
+
+
+def _is_at_its_last_call(stack: list[FrameType], last: Launched | None) -> bool:
+    """Whether a thread is still at the line of an asynchronous call, as when C++ waits for it."""
+    if last is None or last.call.blocking:
         return False
-    return read_site(stack).signature.hex() == last_calls[ident].call.stack
+    return read_site(stack).signature.hex() == last.call.stack
 
 
 def _is_bystander(stack: list[FrameType]) -> bool:

@@ -93,7 +93,7 @@ def _is_among(tensor: torch.Tensor, arguments: Any) -> bool:
 
 def _is_shallow_copy(name: str) -> bool:
     """`copy.copy` goes the way of a pickle, but only makes a view."""
-    frames = frames_from(sys._getframe()) if name == "__reduce_ex__" else []
+    frames = frames_from(sys._getframe(1)) if name == "__reduce_ex__" else []
     callers = (f for f in frames if not is_within(module_of(f), ("rankguard", "torch")))
     return any((module_of(f), f.f_code.co_name) == ("copy", "copy") for f in islice(callers, 1))
 

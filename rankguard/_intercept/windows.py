@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
+from rankguard._reporting.internal_errors import log_internal_errors
 
 _WINDOWS = (
     ("_start_coalescing", "_end_coalescing"),
@@ -34,13 +37,13 @@ def estimating_time() -> bool:
     return _depth.estimating
 
 
-def install_window_hooks(patches: Patches) -> None:
+def install_window_hooks(patches: Patches, listener: CallListener) -> None:
     for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL", "ProcessGroupXCCL"):
         owner = getattr(torch._C._distributed_c10d, name, object)
         for start, end in _WINDOWS:
             if start in vars(owner):
                 patches.replace(owner, start, _opening(getattr(owner, start), "estimate" in start))
-                patches.replace(owner, end, _closing(getattr(owner, end)))
+                patches.replace(owner, end, _closing(getattr(owner, end), listener.window_closed))
 
 
 def _opening(inner: Any, estimates: bool = False) -> Any:
@@ -53,10 +56,16 @@ def _opening(inner: Any, estimates: bool = False) -> Any:
     return untraced(start)
 
 
-def _closing(inner: Any) -> Any:
+def _closing(inner: Any, closed: Callable[[Any], None]) -> Any:
     def end(*args: Any, **kwargs: Any) -> Any:
         _depth.value = max(_depth.value - 1, 0)
         _depth.estimating &= _depth.value > 0
-        return inner(*args, **kwargs)
+        result = None
+        try:
+            return (result := inner(*args, **kwargs))
+        finally:
+            if not _depth.value:
+                with log_internal_errors:
+                    closed(result if isinstance(result, torch.distributed.Work) else None)
 
     return untraced(end)

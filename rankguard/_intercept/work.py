@@ -14,9 +14,11 @@ from rankguard._intercept.backward import program_thread
 from rankguard._intercept.listener import CallListener
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import hide_from_dynamo, set_eval_frame, untraced
-from rankguard._intercept.threads import means_lost_contact, waits
+from rankguard._intercept.threads import means_lost_contact, polls, waits
 from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors, reason_for
 from rankguard._signals import is_interruption
+
+_c10d: Any = torch._C._distributed_c10d
 
 # Torch's own methods, for our own use.
 raw_wait: Any = Work.wait
@@ -54,6 +56,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         log_internal_error(error)
 
     def escaped(work: Any) -> None:
+        polls.has_futures = True
         with log_internal_errors:
             listener.lost(work, reasons.FUTURE)
 
@@ -67,7 +70,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
             result = inner_wait(self, *args, **kwargs)
             waited = True
             waits.pop(thread, None)
-            listener.completed(self, True)
+            listener.completed(self, True, bool(args or kwargs))
         except BaseException as error:
             if waited or is_interruption(error):  # The program may now reuse the output unseen.
                 cut_short(self, error)
@@ -88,6 +91,8 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         done = inner_is_completed(self)
         if done:
             seen_complete(self, waited=False)
+        else:
+            seen_poll()
         return done
 
     def side_door(inner: Any) -> Any:
@@ -100,6 +105,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         return hide_from_dynamo(method)
 
     seen_complete, seen_escape = untraced(completed), untraced(escaped)
+    seen_poll = untraced(polls.note)
     patches.replace(Work, "wait", hide_from_dynamo(wait))
     patches.replace(Work, "is_completed", hide_from_dynamo(is_completed))
     for name in _SIDE_DOORS:
@@ -107,7 +113,23 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
             patches.replace(Work, name, side_door(getattr(Work, name)))
 
 
+def has_succeeded(work: Any) -> bool:
+    """For a backend whose wait does nothing once the call is complete."""
+    try:
+        return bool(raw_is_completed(work) and raw_wait(work))
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
+        return False
+
+
+def finished_work() -> Any:
+    """A Work that is complete, and holds no tensor."""
+    future: torch.futures.Future[None] = torch.futures.Future()
+    future.set_result(None)
+    return _c10d._create_work_from_future(future)
+
+
 def functional_calls_in_flight() -> int:
     """How many Works are parked in C++, waiting for their `wait_tensor`."""
-    c10d: Any = torch._C._distributed_c10d
-    return int(c10d._get_work_registry_size())
+    return int(_c10d._get_work_registry_size())

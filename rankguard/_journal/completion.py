@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from rankguard import _reasons as reasons
+from rankguard._audit import budget
 from rankguard._audit.respond import conclude, report_early
 from rankguard._audit.thread import Audit
 from rankguard._bell import Bell
-from rankguard._call import BARRIER, Call, MemoryGone, require_memory
+from rankguard._call import BARRIER, Call, Unreadable, require_memory
 from rankguard._checks.slots import check_own_slot
 from rankguard._finding import Problem
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import InFlight
 from rankguard._journal.job import Job
 from rankguard._journal.readings import read_digests, read_samples
-from rankguard._journal.record import Record, State
+from rankguard._journal.record import Record, State, peek
 from rankguard._reporting.internal_errors import log_internal_error, reason_for
 from rankguard._reporting.reporter import reporter
 from rankguard._taps import gather_taps
@@ -25,21 +25,22 @@ from rankguard._taps import gather_taps
 _WHOLE_ORDER_SECONDS = 0.5
 
 
-def on_complete(entry: InFlight, job: Job) -> bool:
+def on_complete(entry: InFlight, job: Job, by_host: bool) -> bool:
     """Measure the output, and wait for any verdict that is due.
 
+    `by_host` if the host knows that the call is complete, and not only the current stream.
     Returns whether this is a point at which an error that waits on the group is to be raised.
     """
     call, record, state = entry.call, entry.record, entry.state
     may_raise = reporter.settings.batch == 1
-    if entry.tensors:
+    if not (call.outputs or record or entry.is_barrier or entry.fuzz_tally):
         return may_raise
     try:
         if not call.blocking:
             require_memory(call.outputs)
         if job.audit is not None:
             if record is not None and record.state is State.IN_FLIGHT:
-                own = _measure(record, call, state)
+                own = _measure(record, call, state, by_host)
                 entry.record = None  # From here on it is closed by its answer, or for lack of one.
                 if own is None and record.waiter is None:
                     record.state = State.MEASURED
@@ -56,8 +57,8 @@ def on_complete(entry: InFlight, job: Job) -> bool:
         if gather_taps and call.route.pattern.family == "gather":
             for tap, chunks in itertools.product(gather_taps, call.outputs):
                 tap(call.site, chunks.views())
-    except MemoryGone:
-        entry.drop_outputs(reasons.OUTPUT_GONE)
+    except Unreadable as unreadable:
+        entry.drop_outputs(unreadable.reason)
     except BaseException as error:
         if record is not None:
             if record.state is State.IN_FLIGHT:
@@ -68,7 +69,7 @@ def on_complete(entry: InFlight, job: Job) -> bool:
     return may_raise
 
 
-def _measure(record: Record, call: Call, state: GroupState) -> Problem | None:
+def _measure(record: Record, call: Call, state: GroupState, by_host: bool) -> Problem | None:
     """Read the output. Returns what the rank's own slot shows, if that can be known now."""
     sent: Any = record.sent
     held: Any
@@ -78,9 +79,15 @@ def _measure(record: Record, call: Call, state: GroupState) -> Problem | None:
         held = record.held = read_digests(call.outputs, call.on_device)
     if call.on_device:
         state.last_download = None if state.on_device else held
-        if reporter.settings.action == "log":
+        waits = reporter.settings.action != "log"
+        if waits:
+            held.wait(min(budget.LONGEST_DEVICE_WAIT, state.timeout / 4))
+        sent, held = peek(sent), peek(held)
+        record.is_read_late = by_host and held is None
+        if held is None:
+            record.waiter = None  # The audit will judge it, and any error is raised later.
+        if not waits:
             return None
-        sent, held = sent and sent.wait(), held.wait()
     return check_own_slot(record.plan, sent, held) if sent and held else None
 
 
@@ -89,8 +96,9 @@ def _await_verdict(
 ) -> None:
     """For a call that is judged before the program goes on, or whose own slot is wrong."""
     logs = reporter.settings.action == "log"
-    if record.waiter is None and (not logs or state.is_new_fault(record.plan.site)):
-        record.waiter = Bell()
+    tally = record.plan.tally
+    if record.waiter is None and not (logs and tally.had_wrong_own_slot):
+        record.waiter, tally.had_wrong_own_slot = Bell(), True
     record.state = State.MEASURED
     if record.waiter is None:
         return

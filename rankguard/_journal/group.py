@@ -13,14 +13,13 @@ from rankguard._checks.crossing import CrossingWatch
 from rankguard._deep.evidence import Evidence
 from rankguard._finding import RankGuardError
 from rankguard._intercept.launch import Launch
-from rankguard._intercept.rules import rules_for
+from rankguard._intercept.rules import aborts_at_timeout, rules_for, waits_block_the_host
 from rankguard._journal.plan import Plans
 from rankguard._journal.record import Download, Record
 from rankguard._journal.steps import Step
 from rankguard._journal.trace import Trace
 from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
-from rankguard._site import Site
 
 _CALLS_TO_CONFIRM = 3
 _MOST_EVIDENCE = 1 << 16
@@ -36,12 +35,17 @@ class GroupState:
         self.key = key  # Its name in messages, which is the same on all members.
         self.backend: Any = None
         self.on_device = False  # Whether its calls run in order on a stream, behind the host.
-        # The backend's own count of calls when ours began. Equal origins prove equal numbering.
+        # The backend's own count of calls when ours began, which is not 0 after a late `enable()`.
         self.origin = 0
+        # While the numbering is unsure, the peers' call of the same number may be another call.
+        # Then a match still proves a call right, but a difference proves nothing.
+        self.is_unsure = self._has_graphs = False
         self._confirmed: set[bytes] = set()
         self._slipped_at: float = math.inf
 
         self.timeout = math.inf
+        self.aborts_at_timeout = aborts_at_timeout(kind)
+        self.waits_block_the_host = waits_block_the_host(kind)
 
         self.trace = Trace(group, key, self.rules, None)  # All its calls. The rest is about slots.
         self.plans = Plans(group)
@@ -60,13 +64,16 @@ class GroupState:
         self.all_arrived = False  # Each member has announced itself, if it ever will.
         self.launch_awaited = False  # A peer has asked for a call that is not yet launched.
         self.stalled = False  # A wait for a verdict ran out, and none has come since.
+        self.awaited_in_vain = -1  # Its count of calls when a last wait for late ranks ran out.
         self.has_failed = False
         self._launching = False
-        self._faulty_lines: set[str] = set()
 
     def watch(self, last_calls: LastCalls) -> None:
         """Before its first call, once its origin is known."""
         self.trace = Trace(self.group, f"{self.key}@{self.origin}", self.rules, last_calls)
+        # Gloo's count includes sends and receives, so equal origins may be a coincidence.
+        self.is_unsure = bool(self.origin) and not self.rules.on_stream
+        self.trace.steps.set_unsure(self.is_unsure)
 
     def refuse(self, reason: str, explanation: str = "") -> None:
         self.trace.refuse(reason)
@@ -78,18 +85,24 @@ class GroupState:
         self._slipped_at = min(self._slipped_at, number)
         self.refusal = self.refusal or reasons.OUT_OF_STEP  # Pairing goes on, and may say why.
 
+    def note_graph(self) -> None:
+        """A graph may hold calls of this group. One rank may replay what another makes anew."""
+        self.is_unsure = self._has_graphs = True
+        self.trace.refuse(reasons.GRAPH_CAPTURE)
+
     def origin_for(self, number: int) -> int | None:
         """None if the call may be compared with another on the peers, whatever their origin."""
-        return self.origin if number < self._slipped_at else None
+        return None if self.is_unsure or number >= self._slipped_at else self.origin
 
     def confirm_numbering(self, held: bytes, is_verified: bool) -> None:
-        """Take in a call whose senders' origins differ, as they do after a send or a receive.
+        """Take in a verdict, after a late start.
 
-        Under a slip, a call fails whenever the data changes. A run of different data rules it out.
+        If the ranks' numbers were offset, a run of calls with different data would not verify.
         """
         self._confirmed = self._confirmed | {held} if is_verified else set()
         if len(self._confirmed) == _CALLS_TO_CONFIRM:
-            self.origin, self._confirmed = 0, set()
+            self.origin, self._confirmed, self.is_unsure = 0, set(), self._has_graphs
+            self.trace.steps.set_unsure(False)
 
     def launch(
         self,
@@ -103,7 +116,8 @@ class GroupState:
 
         A call that torch rejects takes no number. After any other exception it is unknown whether
         the peers count the call, so the group is not checked again. With a `doubt`, this rank
-        cannot judge the call, and the record only serves its peers.
+        cannot judge the call, and the record only serves its peers. The call takes a number for
+        each of its `steps`, since a peer may make those one by one.
         """
         number = self.launched + 1
         if self._launching or (record is not None and record.number != number):
@@ -123,7 +137,7 @@ class GroupState:
                 if doubt is not None:
                     record.give_up(doubt)
                 self.journal.append(record)  # First, so that the audit never misses a counted call.
-            self.launched, self._launching = number, False
+            self.launched, self._launching = self.launched + len(steps), False
         except BaseException:
             if not launch.was_rejected:
                 self.refuse(reasons.OUT_OF_STEP)
@@ -134,12 +148,6 @@ class GroupState:
     def submit(self, evidence: Evidence) -> None:
         self.evidence.append(evidence)
         self.has_evidence = True
-
-    def is_new_fault(self, site: Site) -> bool:
-        """Whether this is the first time that a call from `site`'s line has a wrong own slot."""
-        is_new = site.where not in self._faulty_lines
-        self._faulty_lines.add(site.where)
-        return is_new
 
     def raise_later(self, error: RankGuardError) -> None:
         """Keep the group's first error until the program can be stopped, or else for its exit."""

@@ -17,12 +17,14 @@ from rankguard._chaos.injector import Injector, start_injector
 from rankguard._finding import Problem
 from rankguard._intercept import backends
 from rankguard._intercept.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
-from rankguard._intercept.stores import may_host_store, store_in
+from rankguard._intercept.stores import is_placeholder, may_host_store, store_in
 from rankguard._journal.group import GroupState
+from rankguard._journal.traffic import traffic
 from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import Site
+from rankguard._text import first_line
 
 _NO_STORE = (
     "the job has no store through which ranks could compare their calls, and RANKGUARD_STORE"
@@ -37,7 +39,7 @@ _REMEDY = (
 
 
 class Job:
-    """Until `announce` it has no audit, and counts every call as unverified."""
+    """Until `start_audit` it has no audit, and counts every call as unverified."""
 
     def __init__(self) -> None:
         self.roster: Roster | None = None
@@ -46,6 +48,8 @@ class Job:
         self.last_calls = LastCalls()
         self.world_size = 1
         self.hosts_store = self.uses_devices = False
+        # The groups on a device whose calls from before a late start may be in a graph.
+        self.may_have_graphs: list[GroupState] = []
         self.mesh_groups: set[str] = set()
         self._why_unannounced = "rankguard was switched on after init_process_group"
         self._rank = 0
@@ -55,24 +59,34 @@ class Job:
         self._lock = threading.RLock()
 
     def announce(self, store: Any, rank: int, size: int, late: bool) -> None:
-        """Enter this rank in the store, and start its audit. `late` is for a running job."""
+        """Enter this rank in the store. `late` is for a job that is already running."""
         self._rank, self.world_size, self._late = rank, size, late
-        self._why_unannounced = _NO_STORE
+        folder = reporter.settings.store
+        if folder is None and is_placeholder(store):
+            self._why_unannounced = _NO_STORE
+            return
         try:
-            if (folder := reporter.settings.store) is not None:
-                self._why_unannounced = f"the folder {folder} (RANKGUARD_STORE) cannot be written"
+            if folder is not None:
                 store = store_in(folder)
             # Ranks that start at different points number their calls differently.
             self.roster = Roster(store, rank, size, (late, reporter.settings.accelerator_path))
-        except (OSError, RuntimeError, TypeError) as error:  # As with MPI or the fake backend.
+        except (OSError, RuntimeError, TypeError) as error:
             if is_interruption(error):
                 raise
+            which = "job's store" if folder is None else f"folder {folder} (RANKGUARD_STORE)"
+            self._why_unannounced = f"the {which} cannot be written ({first_line(error)})"
             return
         self.hosts_store = may_host_store(store, rank)
         self.last_calls.open(self.roster.job_name, rank)
         reporter.note_last_calls(self.last_calls.path)
-        self.audit = Audit(self.roster, self.last_calls, rank, size, self.warn_inactive)
         self.configure_chaos()
+
+    def start_audit(self) -> None:
+        """Once the default group is there, if this rank has announced itself."""
+        if self.roster is not None and self.audit is None:
+            self.roster.connect()
+            rank, size = self._rank, self.world_size
+            self.audit = Audit(self.roster, self.last_calls, rank, size, self.warn_inactive)
 
     def configure_chaos(self) -> None:
         self.injector = None
@@ -104,6 +118,10 @@ class Job:
             if created_with is None and self.audit and backends.is_second_world(group):
                 self.refuse_second_world(group)
                 return
+            # As after `shrink_group` on a group whose ranks are not its global ranks.
+            if self.audit and (len(ranks) != group.size() or self._rank not in ranks):
+                self._refuse(group, "torch's list of the group's ranks does not fit the group")
+                return
             by_kind: dict[str, GroupState] = {}  # Gloo serves CPU and CUDA tensors in one sequence.
             for device_type in sorted(backends.device_types_of(group)):
                 backend = backends.backend_of(group, device_type)
@@ -112,10 +130,7 @@ class Job:
                 self._states[group, device_type] = by_kind[kind]
 
     def refuse_second_world(self, group: Any) -> None:
-        state = GroupState(Group(group.group_name, group.rank(), tuple(range(group.size()))))
-        state.refuse(reasons.INACTIVE, _SECOND_WORLD)
-        for device_type in backends.device_types_of(group):
-            self._states[group, device_type] = state
+        self._refuse(group, _SECOND_WORLD)
 
     def forget(self, group: Any) -> None:
         with self._lock:
@@ -150,6 +165,12 @@ class Job:
             finding = reporter.finding_for(problem, op, site, state.group)
             reporter.report(finding, site, state.group.rank == 0)
 
+    def _refuse(self, group: Any, why: str) -> None:
+        state = GroupState(Group(group.group_name, group.rank(), tuple(range(group.size()))))
+        state.refuse(reasons.INACTIVE, why)
+        for device_type in backends.device_types_of(group):
+            self._states[group, device_type] = state
+
     def _stray(self, group: Any, device_type: str) -> GroupState:
         """It is not kept, since nothing would tell us when to let go of it."""
         state = GroupState(backends.describe(group))
@@ -180,6 +201,9 @@ class Job:
             state.backend, state.origin = backend, origin
             state.on_device = _runs_behind_the_host(state, process_group)
             self.uses_devices |= state.on_device
+            if state.on_device and origin:
+                self.may_have_graphs.append(state)
+                traffic.has_unseen_calls = True
             if created_with is not None:  # Connecting a gloo is a barrier.
                 state.all_arrived = kind == GLOO and not backends.gloo_connects_lazily()
             state.timeout = backends.timeout_of(backend)

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from rankguard import _reasons as reasons
 from rankguard._bell import Bell
-from rankguard._call import Call, LayOut, Parts, tensors_of
+from rankguard._call import Call, LayOut, Parts, Unreadable, tensors_of
 from rankguard._chaos import selection
 from rankguard._intercept.devices import capturing_anywhere, capturing_graph
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.rules import GLOO
 from rankguard._intercept.runtime import no_torch_modes
+from rankguard._intercept.tensors import has_memory
 from rankguard._intercept.windows import estimating_time, inside_window
 from rankguard._intercept.work import raw_is_completed
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight, InFlight
 from rankguard._journal.job import Job
-from rankguard._journal.readings import current_stream, read_digests, read_samples
+from rankguard._journal.readings import current_stream, prepare_output, read_digests, read_samples
 from rankguard._journal.record import Record
 from rankguard._journal.samples import sampled_receivers
+from rankguard._journal.traffic import traffic
 from rankguard._reporting.internal_errors import log_internal_error
+from rankguard._reporting.ledger import next_serial
 from rankguard._reporting.reporter import reporter
 from rankguard._signals import is_interruption
 from rankguard._site import UNKNOWN_SITE
 
-# A few calls whose handles were dropped may be meant to be completed by a barrier.
-_KEPT_FOR_A_BARRIER = 16
 _UNREADABLE = reasons.INPUT_IN_FLIGHT, reasons.GRAPH_CAPTURE
 
 
@@ -34,10 +35,15 @@ def launch_call(
     """Launch and count `call`, and fill in `entry`. Returns whether to watch for its completion."""
     state, audit, fault = entry.state, job.audit, None
     with state.lock:
+        entry.serial = next_serial()  # Under the lock, so that it follows the backend's order.
         deferred = reason_nothing_runs(call, state)
         steps = None
         try:
             doubt = deferred or _prepare(entry, call, lay_out, job, in_flight)
+            if deferred == reasons.COALESCING and state.rules.checks_slots:
+                with no_torch_modes():
+                    call.outputs = lay_out(state.group.size, state.rules.on_stream)[0]
+                    _spoil_overlaps(entry, in_flight)
             steps = state.trace.steps.with_slots(call, entry.plan)
         except Exception as error:  # Usually arguments that torch is about to reject.
             if is_interruption(error):
@@ -47,7 +53,11 @@ def launch_call(
         if deferred and not takes_a_number(deferred, state):
             steps = ()
         stream = stream_id(call, state)
-        entry.work = state.launch(launch, steps, stream, record := entry.record, doubt)
+        try:
+            entry.work = state.launch(launch, steps, stream, record := entry.record, doubt)
+        except BaseException:
+            fault = None  # A cycle through its traceback would keep the call's tensors alive.
+            raise
         if record is not None and audit is not None:
             audit.admit(record)
     if record is None:
@@ -56,6 +66,7 @@ def launch_call(
         audit.notice(state)
     if fault is not None:  # It is ours to report only now that torch has accepted the call.
         log_internal_error(fault)
+        fault = None
         entry.drop_outputs(reasons.INTERNAL_ERROR)
     elif doubt == reasons.INACTIVE and state.refusal is None:
         job.warn_only_paired(state, call.op.name, call.site)
@@ -72,13 +83,17 @@ def reason_nothing_runs(call: Call, state: GroupState) -> str | None:
 
 
 def stream_id(call: Call, state: GroupState) -> int:
-    return hash(current_stream(call.device)) if state.on_device else 0
+    """Of the stream on which a call is about to be launched, which it may then keep busy."""
+    if not state.on_device:
+        return 0
+    traffic.streams.add(stream := current_stream(call.device))
+    return hash(stream)
 
 
 def takes_a_number(deferred: str, state: GroupState) -> bool:
-    """For pairing, whether a call that the backend only takes note of will run, and run once."""
-    if deferred == reasons.GRAPH_CAPTURE:  # One rank may replay it while another makes it anew.
-        state.trace.refuse(deferred)
+    """Whether a call that the backend only takes note of will run, and run once."""
+    if deferred == reasons.GRAPH_CAPTURE:
+        state.note_graph()
     return not estimating_time()
 
 
@@ -91,7 +106,9 @@ def _prepare(
     if call.site is UNKNOWN_SITE:
         return doubt or reasons.INTERNAL_ERROR
     with no_torch_modes():
-        outputs, inputs = lay_out(state.group.size)
+        outputs, inputs = lay_out(state.group.size, state.rules.on_stream)
+        if not all(map(has_memory, (*tensors_of(outputs), *tensors_of(inputs)))):
+            return doubt or reasons.NO_MEMORY
         call.outputs = outputs if call.blocking else [chunks.detached() for chunks in outputs]
         call.on_device = state.on_device or call.device_type != "cpu"
         if state.rules.checks_slots:
@@ -99,7 +116,8 @@ def _prepare(
                 entry.stream = current_stream(call.device)
             clash = None
             if call.on_device and capturing_anywhere(call.device_type):
-                clash = _spoil_overlaps(entry, in_flight)
+                _spoil_overlaps(entry, in_flight)
+                clash = reasons.GRAPH_CAPTURE
             elif in_flight.by_work:
                 clash = _settle_overlaps(entry, inputs, in_flight)
             doubt = doubt or _open_record(entry, call, inputs, job, clash)
@@ -110,17 +128,15 @@ def _prepare(
     return doubt
 
 
-def _spoil_overlaps(entry: InFlight, in_flight: CallsInFlight) -> str:
-    """Like `_settle_overlaps`, for a call that runs while some other stream is being captured."""
+def _spoil_overlaps(entry: InFlight, in_flight: CallsInFlight) -> None:
+    """Like `_settle_overlaps`, for a call that is not read. It asks the device nothing."""
     for earlier in in_flight.writing(entry.written):
         earlier.drop_outputs(reasons.OUTPUT_GONE)
-    return reasons.GRAPH_CAPTURE
 
 
 def _settle_overlaps(entry: InFlight, inputs: Parts, in_flight: CallsInFlight) -> str | None:
     """Deal with earlier calls that write this one's memory. Returns how they spoil its check."""
-    if entry.call.on_device or len(in_flight.by_work) > _KEPT_FOR_A_BARRIER:
-        in_flight.sweep_if_cheap()  # A GPU's memory is too dear to hold.
+    in_flight.sweep_if_cheap(barrier_may_follow=not entry.call.blocking)
     writers = in_flight.writing(tensors_of(inputs))
     clash = None if all(raw_is_completed(w.work) for w in writers) else reasons.INPUT_IN_FLIGHT
     for earlier in in_flight.writing(entry.written):
@@ -141,15 +157,22 @@ def _open_record(
     plan = entry.plan = state.plans.plan_for(call, inputs)
     record = Record(plan, state.launched + 1)
     is_readable = plan.input_is_whole and doubt not in _UNREADABLE
-    if call.route.pattern.reduces:
+    is_sampled = call.route.pattern.reduces
+    receivers = range(0)
+    if is_sampled:
         receivers = sampled_receivers(record.number, state.group.size, job.world_size)
         if not receivers:
             return reasons.NOT_SAMPLED
-        if is_readable:
-            record.sent = read_samples(inputs, receivers, call.on_device)
         doubt = doubt or (None if state.group.rank in receivers else reasons.NOT_SAMPLED)
-    elif is_readable:
-        record.sent = read_digests(inputs, call.on_device)
+    try:
+        if call.on_device and call.outputs and doubt is None:
+            prepare_output(call.outputs, is_sampled)
+        if is_readable and is_sampled:
+            record.sent = read_samples(inputs, receivers, call.on_device)
+        elif is_readable:
+            record.sent = read_digests(inputs, call.on_device)
+    except Unreadable as unreadable:
+        doubt = doubt or unreadable.reason
     if reporter.settings.waits_at_each_call:
         record.waiter = Bell()
     entry.record, entry.is_counted, plan.tally.seen = record, True, plan.tally.seen + 1

@@ -22,14 +22,16 @@ from rankguard._intercept.runtime import no_torch_modes
 from rankguard._intercept.threads import means_lost_contact
 from rankguard._intercept.work import kept_works
 from rankguard._journal.calls import CallGuard
+from rankguard._journal.downloads import finish_downloads
 from rankguard._journal.group import GroupState
 from rankguard._journal.in_flight import CallsInFlight
 from rankguard._journal.job import Job
-from rankguard._journal.readings import finish_downloads
 from rankguard._reporting.internal_errors import log_internal_errors
 from rankguard._reporting.reporter import PAIRING, reporter
 from rankguard._runs.observations import start_observing
 from rankguard._site import Site
+
+_DEVICE_SECONDS = 5.0  # A device may be waiting for a late rank.
 
 
 class Lifecycle:
@@ -69,6 +71,7 @@ class Lifecycle:
         self.leave()
         self._start(backends.default_store(), dist.get_rank(), dist.get_world_size(), late=True)
         with log_internal_errors:
+            self._calls.job.start_audit()
             for group in backends.registered_groups():
                 self._calls.job.open(group)
 
@@ -90,11 +93,17 @@ class Lifecycle:
         self._end_job(job_goes_on=True)
 
     def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None:
+        self._calls.job.start_audit()
         self._calls.job.open(process_group, global_ranks)
 
     def second_world_created(self, process_group: Any) -> None:
         if backends.uses_dispatcher(process_group):
             self._calls.job.refuse_second_world(process_group)
+
+    def timeout_changed(self) -> None:
+        for state in self._calls.job.states():
+            if state.backend is not None:
+                state.timeout = backends.timeout_of(state.backend)
 
     def group_named(self, name: object) -> Any | None:
         return self._calls.job.group_named(name)
@@ -102,6 +111,7 @@ class Lifecycle:
     def group_ending(self, process_group: Any | None, may_raise: bool) -> None:
         job = self._calls.job
         states = job.states(process_group)
+        reporter.note_progress()
         if process_group is None:
             self._end_job(job_goes_on=False)
             with log_internal_errors:
@@ -119,16 +129,14 @@ class Lifecycle:
             reporter.raise_if_due(PAIRING)
 
     def process_exiting(self) -> None:
-        self._stop_audit(self._calls.job, job_goes_on=False)
-        self._calls.job.last_calls.remove()
-        reporter.job_ended()
+        self._end_job(job_goes_on=False)
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
         kept = self._calls.job, self._calls.in_flight, dict(kept_works)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         if self._calls.deep is not None:
-            self._calls.deep.forget(None)
+            self._calls.deep.forked()
         self._calls.job.last_calls.disown()
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
@@ -138,7 +146,7 @@ class Lifecycle:
         with log_internal_errors:
             if self._sweep() and not batched:
                 for download in filter(None, [state.last_download for state in job.states()]):
-                    download.wait()
+                    download.wait(_DEVICE_SECONDS)
             if job.audit is not None:
                 through = {s: s.batch_end if batched else s.launched for s in job.states()}
                 job.audit.settle(through, pairs=not batched)
@@ -148,7 +156,7 @@ class Lifecycle:
         job = self._calls.job
         with log_internal_errors:
             if self._sweep():
-                finish_downloads()
+                finish_downloads(_DEVICE_SECONDS)
             if job.audit is not None:
                 job.audit.flush(job.states())
             reporter.callbacks.wait()
@@ -168,6 +176,7 @@ class Lifecycle:
     def mesh_created(self, dimensions: Sequence[tuple[str, Any, list[int]]], site: Site) -> None:
         for name, process_group, asked in dimensions:
             group = backends.describe(process_group)
+            self._calls.job.open(process_group)  # An older torch may have split it unseen.
             self._calls.job.mesh_groups.add(group.name)
             problem = check_mesh_order(name, asked, group.global_ranks, can_keep_rank_order())
             _warn(problem, "DeviceMesh", site, group)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,6 +30,17 @@ def metas_of(parts: Parts) -> tuple[TensorMeta, ...]:
     if chunks.packed:
         return tuple(meta_of(chunks.tensors[0].dtype, shape) for shape in chunks.shapes)
     return tuple(map(meta_of, [tensor.dtype for tensor in chunks.tensors], chunks.shapes))
+
+
+def squeezed(shape: str) -> tuple[str, ...]:
+    """Without the dimensions of size 1, which cannot change how elements are read."""
+    return tuple(size for size in shape.split("x") if size not in ("1", "scalar"))
+
+
+def layouts_differ(shapes: Iterable[str]) -> bool:
+    """For shapes of one size. A flat one fits all, since that is how any other may be passed."""
+    layouts = set(map(squeezed, shapes))
+    return len([sizes for sizes in layouts if len(sizes) > 1 and "0" not in sizes]) > 1
 
 
 def shortened(text: str) -> str:

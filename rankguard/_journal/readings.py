@@ -1,104 +1,111 @@
-"""Reads a call's tensors into digests or samples: at once on the host, later from a device."""
+"""Reads a call's tensors into digests or samples: at once on the host, later from a device.
+
+A reading's *form* is all that decides which kernels it runs. The first reading of a form loads
+them, so it is made only while no call may be running. See `traffic.py`.
+"""
 
 from __future__ import annotations
 
-import itertools
-import struct
-import threading
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 
-from rankguard._call import Chunks, Parts
-from rankguard._digests.device import device_digests, digester_for
-from rankguard._digests.host import as_bytes, host_digests, memory_of
+from rankguard import _reasons as reasons
+from rankguard._call import Chunks, Parts, Unreadable, tensors_of
+from rankguard._digests.device import device_digests, digester_for, takes_one_kernel
+from rankguard._digests.host import as_bytes, host_digests
+from rankguard._digests.pinned import pinned_ring
+from rankguard._journal.downloads import PinnedDownload
 from rankguard._journal.record import Reading
 from rankguard._journal.samples import take_samples
+from rankguard._journal.traffic import loading_may_wait, traffic
 
-# No digest is likely to be this, and as a float it is a NaN that no arithmetic gives.
-_NOT_YET = 0x7FF5_A5C3_96E1_D2B7
-_NOT_YET_BYTES = struct.pack("=q", _NOT_YET)
+_MOST_FORMS = 1 << 14
+_USUAL_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_ALIGNMENT = 32  # Torch chooses among vectorised kernels by an address's remainder.
+
+_loaded: dict[torch.device, set[Hashable]] = {}  # The forms, for each device that is prepared.
 
 
 def read_digests(parts: Parts, on_device: bool) -> Reading:
-    return PinnedDownload(device_digests(parts)) if on_device else host_digests(parts)
+    """Like all readings, it raises `Unreadable` if it cannot be made now."""
+    if not on_device:
+        return host_digests(parts)
+    device = parts[0].tensors[0].device
+    return download(device, partial(_digest_form, parts), partial(device_digests, parts))
 
 
 def read_samples(parts: Parts, chunks: range, on_device: bool) -> Reading:
-    samples = take_samples(parts, chunks)
-    return PinnedDownload(samples) if on_device else as_bytes(samples.cpu())
+    if not on_device:
+        return as_bytes(take_samples(parts, chunks).cpu())
+    form = partial(_sample_form, parts, chunks)
+    return download(parts[0].tensors[0].device, form, partial(take_samples, parts, chunks))
 
 
-def load_kernels(device: torch.device) -> None:
-    """Run once what a reading takes, since to load a kernel may wait for all that the device runs.
+def download(
+    device: torch.device, form_of: Callable[[], Hashable], compute: Callable[[], torch.Tensor]
+) -> Reading:
+    if not prepare_device(device):
+        raise Unreadable(reasons.DEVICE_BUSY)
+    if not loading_may_wait(device) or (form := form_of()) in _loaded[device]:
+        return PinnedDownload(device, compute)
+    if len(_loaded[device]) >= _MOST_FORMS or not traffic.is_quiet():
+        raise Unreadable(reasons.DEVICE_BUSY)
+    reading = PinnedDownload(device, compute)
+    _loaded[device].add(form)
+    return reading
 
-    That could be a receive, whose sender in turn waits for this host's next call.
+
+def prepare_output(parts: Parts, is_sampled: bool) -> None:
+    """Before a launch: load what will read the output, since the call is running by then."""
+    device = parts[0].tensors[0].device
+    if loading_may_wait(device) and device in _loaded:
+        form = _sample_form(parts, range(1)) if is_sampled else _digest_form(parts)
+        if form not in _loaded[device]:
+            with contextlib.suppress(Unreadable):
+                read_samples(parts, range(1), True) if is_sampled else read_digests(parts, True)
+
+
+def prepare_device(device: torch.device) -> bool:
+    """Allocate the pinned memory and load the usual kernels, if that is safe. Returns whether done.
+
+    It is best called before the first call on the device.
     """
+    if device in _loaded:
+        return True
+    if loading_may_wait(device) and not traffic.is_quiet():
+        return False
+    forms = _loaded[device] = set()
+    pinned_ring(device)
     digester_for(device)
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    for dtype in _USUAL_DTYPES:
         parts = [Chunks([torch.zeros(64, dtype=dtype, device=device)], ((32,),) * 2, True, True)]
-        device_digests(parts)
-        take_samples(parts, range(2))
+        device_digests(parts * 2)
+        for rows in (range(1), range(2)):
+            take_samples(parts, rows)
+        forms |= {_digest_form(parts), _sample_form(parts, range(1))}
+    return True
 
 
 def current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
-class PinnedDownload:
-    """Copies 8-byte words to pinned memory, on the current stream, without blocking the host.
-
-    The audit watches the memory and not an event, since a query from another thread would
-    invalidate a graph capture.
-    """
-
-    def __init__(self, words: torch.Tensor) -> None:
-        release_downloads()
-        pinned = words.device.type != "cpu"
-        host = torch.full(words.shape, _NOT_YET, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        self._memory = memory_of(host)
-        self._bytes: bytes | None = None
-        self._lock = threading.RLock()  # The memory is freed once `_bytes` is set.
-        event = start_copy(host, words.view(torch.int64))
-        _running[self] = _Resources(host, event)
-
-    def peek(self) -> bytes | None:
-        with self._lock:
-            if self._bytes is None and _NOT_YET_BYTES not in (data := self._memory.tobytes()):
-                self._bytes = data
-            return self._bytes
-
-    def wait(self) -> bytes | None:
-        if (resources := _running.get(self)) is not None:
-            resources.event.synchronize()
-        return self.peek()
+def layouts_of(tensors: Iterable[torch.Tensor]) -> Hashable:
+    return tuple((t.dtype, t.shape, t.stride(), t.data_ptr() % _ALIGNMENT) for t in tensors)
 
 
-def start_copy(host: torch.Tensor, words: torch.Tensor) -> Any:
-    """Returns an event that follows the copy."""
-    host.copy_(words, non_blocking=True)
-    event = torch.get_device_module(words.device).Event()
-    event.record(current_stream(words.device))
-    return event
+def _digest_form(parts: Parts) -> Hashable:
+    if all(map(takes_one_kernel, parts)):
+        return "Triton"
+    return hash(("digest", layouts_of(tensors_of(parts)), *[chunks.shapes for chunks in parts]))
 
 
-class _Resources(NamedTuple):
-    host: torch.Tensor
-    event: Any
-
-
-# Freeing these is a device call, so they are kept apart from the records, which the audit frees.
-_running: dict[PinnedDownload, _Resources] = {}
-
-
-def release_downloads() -> None:
-    """Free the memory and events of the downloads that have arrived, oldest first."""
-    for download in list(itertools.islice(_running, 8)):
-        if download.peek() is not None:
-            _running.pop(download, None)
-
-
-def finish_downloads() -> None:
-    """Block the host until the device has delivered all that was asked of it."""
-    for download in list(_running):
-        download.wait()
+def _sample_form(parts: Parts, rows: range) -> Hashable:
+    first = parts[0].tensors[0]
+    if len(parts) == 1 and parts[0].packed and first.numel():
+        return "samples", first.dtype
+    return hash(("samples", layouts_of(tensors_of(parts)), len(rows)))

@@ -22,8 +22,8 @@ class Download(Protocol):
     def peek(self) -> bytes | None:
         """The bytes, if they have arrived. Any thread may ask, and no device call is made."""
 
-    def wait(self) -> bytes | None:
-        """Block until they have arrived, and `peek`. Only the program's threads may do this."""
+    def wait(self, seconds: float) -> bytes | None:
+        """Block until they have arrived, for `seconds` at most, and `peek`."""
 
 
 # Eight bytes for each chunk's digest or, in a reduce-scatter, for each sample.
@@ -55,6 +55,8 @@ class Record:
     state: State = State.IN_FLIGHT
     answer: Answer | None = None
     waiter: Bell | None = None  # The audit rings it once `answer` is set.
+    # The program was free to write to the output from another stream before the device read it.
+    is_read_late: bool = False
     drill: tuple[int, ...] | None = None
     early: Finding | None = None  # What the rank's own slot showed, before the answer came.
     serial: int = field(default_factory=next_serial)

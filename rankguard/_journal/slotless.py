@@ -60,4 +60,5 @@ def launch_message(
     if not is_valid or (deferred and not takes_a_number(deferred, state)):
         launch()
     else:
-        state.trace.launch_message(launch, state.trace.steps.without_slots(call, tensors)[0])
+        step = state.trace.steps.without_slots(call, tensors)[0]
+        state.trace.launch_message(launch, step, stream_id(call, state))

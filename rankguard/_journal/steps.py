@@ -12,6 +12,7 @@ from xxhash import xxh3_64_digest
 from rankguard._call import (
     ALL_GATHER,
     ALL_TO_ALL,
+    BARRIER,
     REDUCE_SCATTER,
     SCATTER,
     SPARSE_ALL_REDUCE,
@@ -49,6 +50,7 @@ class Step:
 
 def make_step(call: Description, rank: int = 0, tally: Tally | None = None) -> Step:
     shared = call._replace(key="", lines=(), via=None, blocking=False, splits=None)
+    shared = shared._replace(is_unsure=False)
     if call.pattern and call.sizes_are_tagged:
         shared = shared._replace(nbytes=None, dtype="", shape="")
     fingerprint = xxh3_64_digest(shared.encode())
@@ -62,6 +64,11 @@ class Steps:
         self._group, self._key, self._rules = group, key, rules
         self._cache: dict[Hashable, tuple[Step, ...]] = {}
         self._sites: dict[str, Site] = {}  # By `Description.stack`.
+        self._is_unsure = False
+
+    def set_unsure(self, is_unsure: bool) -> None:
+        """For `Description.is_unsure`, from the next call on."""
+        self._is_unsure, self._cache = is_unsure, {}
 
     def site_of(self, call: Description) -> Site:
         """Of one of this rank's calls, with the stack that a description leaves out."""
@@ -123,6 +130,8 @@ class Steps:
             call.tag % _TAGS_TOLD_APART if self._rules.matches_tags else 0,
             call.reduce_op,
             label=None if site.shadows else "",
+            runs_as_sum=pattern is BARRIER and self._rules.on_stream,
+            is_unsure=self._is_unsure,
         )
 
     def _describe(self, call: Call, layouts: list[Any], label: str | None) -> tuple[Step, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from typing import NamedTuple
 
 from rankguard import _reasons as reasons
 from rankguard._call import BARRIER, Group
@@ -12,12 +13,39 @@ from rankguard._intercept.rules import Rules
 from rankguard._journal.contexts import Contexts
 from rankguard._journal.steps import Step, Steps
 from rankguard._reporting.internal_errors import reason_for
-from rankguard._reporting.last_calls import LastCalls
+from rankguard._reporting.last_calls import MOST_CALLS, LastCalls
 
 MOST_UNPAIRED = 1 << 17
 
 # With these the calls cannot be paired, but their numbers still hold.
-_ONLY_UNPAIRED = reasons.AFTER_MISMATCH, reasons.OVER_BUDGET, reasons.STORE_GONE, reasons.TAGS_LOST
+_ONLY_UNPAIRED = (
+    reasons.AFTER_MISMATCH,
+    reasons.OVER_BUDGET,
+    reasons.STORE_GONE,
+    reasons.TAGS_LOST,
+    reasons.UNSURE_NUMBERS,
+)
+
+
+class Place(NamedTuple):
+    """A call on a stream, by the numbers that it took."""
+
+    trace: Trace
+    channel: str
+    numbers: range
+    serial: int  # Among all of the process's calls.
+
+    def post(self) -> None:
+        """The program has its handle, and has yet to wait for it."""
+        self.trace.posted.add(self)
+
+    def end(self, is_joined: bool) -> None:
+        """`is_joined` if the stream from which it was launched now waits for it."""
+        trace = self.trace
+        trace.posted.discard(self)
+        is_latest = trace.last_calls is not None and trace.last_calls.written == self.serial
+        if is_joined and is_latest and self.channel == trace.key:
+            trace.joined.extend(self.numbers)
 
 
 class Trace:
@@ -37,6 +65,11 @@ class Trace:
         self.messages_begun = 0
         self.refusal: str | None = None  # Why its calls are no longer paired, as a reason.
         self.last_calls = last_calls  # None once its numbers mean nothing.
+        self.posted: set[Place] = set()
+        # The asynchronous calls that were waited for before any other was launched. On a stream
+        # they hold up the later ones just as blocking calls do.
+        self.joined: deque[int] = deque(maxlen=MOST_CALLS)
+        self._on_stream = rules.on_stream
         self._launching = False
 
     def refuse(self, reason: str) -> None:
@@ -65,6 +98,9 @@ class Trace:
                         last_calls.write(step.text, step.checksum, number, thread, stream)
                     )
             self.begun = number
+            if self._on_stream and last_calls is not None:
+                numbers = range(self.launched + 1, number + 1)
+                launch.place = Place(self, self.key, numbers, last_calls.written)
             if steps[0].call.pattern == BARRIER.name and self.refusal is None:
                 self.barriers[number], is_offered = steps, True
             launch()
@@ -100,6 +136,8 @@ class Trace:
         number = self.messages[step.channel]
         self.contexts.note(step.channel, number, context, settled=number)
         at = last_calls.write(step.text, step.checksum, number, program_thread(), stream)
+        if self._on_stream:
+            launch.place = Place(self, step.channel, range(number, number + 1), last_calls.written)
         try:
             launch()
         except Exception:

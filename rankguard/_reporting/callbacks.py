@@ -32,7 +32,8 @@ class _Courier:
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._queue: SimpleQueue[tuple[Finding, threading.Event]] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Finding, threading.Event] | None] = SimpleQueue()
+        self._ended = threading.Event()
         self._undelivered: deque[tuple[float, threading.Event]] = deque()
         self._has_failed = self._is_stopped = False
         self.thread = _thread.start_new_thread(self._run, ())
@@ -49,24 +50,34 @@ class _Courier:
                 return
 
     def stop(self) -> None:
-        """Python aborts if it ends while a thread is inside torch, so cut a callback short."""
-        undelivered = list(self._undelivered)
-        if undelivered:
-            self._is_stopped = self._has_failed = True
+        """End the thread, which would keep the callback's globals alive past exit.
+
+        Python aborts if it ends while a thread is inside torch, so a callback is cut short.
+        """
+        self._is_stopped = True
+        self._queue.put(None)
+        if self._undelivered:
+            self._has_failed = True
             thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(SystemExit)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
-            undelivered[0][1].wait(_STOP_SECONDS)
+        self._ended.wait(_STOP_SECONDS)
 
     def _run(self) -> None:
-        while not self._is_stopped:
-            finding, done = self._queue.get()
-            try:
-                with passed_over_by_joins():
-                    in_log_context(finding.context, self._callback, finding)
-            except BaseException as error:  # No signal comes to this thread.
-                self._complain(error)
-            self._undelivered.popleft()
-            done.set()
+        try:
+            while not self._is_stopped and (delivery := self._queue.get()) is not None:
+                self._deliver(*delivery)
+        finally:
+            del self._callback
+            self._ended.set()
+
+    def _deliver(self, finding: Finding, done: threading.Event) -> None:
+        try:
+            with passed_over_by_joins():
+                in_log_context(finding.context, self._callback, finding)
+        except BaseException as error:  # No signal comes to this thread.
+            self._complain(error)
+        self._undelivered.popleft()
+        done.set()
 
     def _complain(self, error: BaseException) -> None:
         if not self._has_failed:
@@ -125,5 +136,6 @@ class Callbacks:
     def finish(self) -> None:
         """The process is about to end."""
         self.wait(AT_EXIT)
-        for courier in self._couriers:
+        couriers, self._couriers, self._callbacks = self._couriers, [], []
+        for courier in couriers:
             courier.stop()

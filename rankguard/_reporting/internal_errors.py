@@ -16,7 +16,10 @@ _seen: set[tuple[object, ...]] = set()
 def log_internal_error(error: BaseException) -> None:
     """Log `error`, the first time that its line raises it. Raise it if it is not a bug of ours."""
     if isinstance(error, RankGuardError) or is_interruption(error):
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # A cycle through its traceback would keep the program's tensors alive.
     frames = traceback.extract_tb(error.__traceback__)
     key = type(error), *((frame.filename, frame.lineno) for frame in frames[-1:])
     if key in _seen:

@@ -12,12 +12,13 @@ import glob
 import itertools
 import mmap
 import os
+import socket
 import struct
 import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from rankguard._description import (
     KILLED,
@@ -37,7 +38,7 @@ MOST_CALLS = 64
 _HEAD = struct.Struct("=QQQqQH")
 _SLOT_BYTES = 2048
 _FILE_BYTES = MOST_CALLS * _SLOT_BYTES
-_NAME = "rankguard-{job}-{rank}.calls1"  # The last digit is the version of the format.
+_NAME = "rankguard-{host}-{job}-{rank}.calls1"  # The last digit is the version of the format.
 _KEPT_SECONDS = 24 * 3600
 
 
@@ -57,28 +58,30 @@ class LastCalls:
         self.path: str | None = None
         self._memory = mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
         self._next_serial = itertools.count(1).__next__
+        self.written = 0  # The serial number of the latest call.
         self._job = ""
 
     def open(self, job: str, rank: int) -> None:
         """Move to a file, before the first call. Where none can be made, nothing changes."""
         # Not `tempfile.gettempdir`, which would fix its answer for the program too.
         folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
-        path = os.path.join(folder, _NAME.format(job=job, rank=rank))
+        path = os.path.join(folder, _NAME.format(host=_host(), job=job, rank=rank))
         with _unless_the_disk_fails(), open(path, "xb+", opener=_privately) as file:
             self.path, self._job = path, job
             # The mapping keeps the lock, which shows that this process is alive.
             fcntl.flock(file, fcntl.LOCK_EX)
             file.write(bytes(_FILE_BYTES))  # On a full disk, a write to a hole would be a SIGBUS.
             file.flush()
-            self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
-            return
+            if not has_died(path):  # Some file systems grant every lock, and so prove nothing.
+                self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
+                return
         self.remove()
 
     def write(
         self, text: bytes, checksum: int, number: int, thread: int = 0, stream: int = 0
     ) -> int:
         """Returns the call's place, for `erase`."""
-        serial = self._next_serial()
+        serial = self.written = self._next_serial()
         at, checksum = serial % MOST_CALLS * _SLOT_BYTES, checksum ^ serial << 16 ^ number
         data = _HEAD.pack(serial, number, thread, stream, checksum, len(text)) + text
         self._memory[at : at + len(data)] = data
@@ -108,7 +111,7 @@ class LastCalls:
         self.path, self._memory = None, mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
 
     def remove_old_files(self) -> None:
-        """Delete what processes that died over a day ago have left in the same folder."""
+        """Delete what this host's processes that died over a day ago have left in the folder."""
         for _, path in _files(os.path.dirname(self.path), "*") if self.path else ():
             with _unless_the_disk_fails():
                 if os.stat(path).st_mtime < time.time() - _KEPT_SECONDS and has_died(path):
@@ -164,9 +167,21 @@ def _parse(data: bytes) -> tuple[list[Launched], bool]:
 
 
 def _files(folder: str, job: str) -> Iterator[tuple[int, str]]:
-    for path in glob.glob(os.path.join(glob.escape(folder), _NAME.format(job=job, rank="*"))):
+    name = _NAME.format(host=_host(), job=job, rank="*")
+    for path in glob.glob(os.path.join(glob.escape(folder), name)):
         if (rank := path.rpartition("-")[2].partition(".")[0]).isdecimal():
             yield int(rank), path
+
+
+def _host() -> str:
+    """The folder may be shared with other hosts, on which its locks need not hold.
+
+    Containers on several hosts may have one name, and cloned machines one boot.
+    """
+    boot = b""
+    with _unless_the_disk_fails(), open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        boot = file.read()
+    return xxh3_64_hexdigest(os.fsencode(socket.gethostname()) + boot)
 
 
 def _privately(path: str, flags: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankguard import _reasons as reasons
 from rankguard._call import PAIRED_OPS
@@ -12,7 +12,9 @@ from rankguard._finding import Finding, identity_of
 
 PERMUTED = "permuted"
 
-_NAMED_GROUPS = 256
+# Past these limits, groups and sites are counted together under one name.
+_NAMED_GROUPS, _NAMED_PLACES, _NAMED_FINDINGS = 256, 4096, 1000
+_OTHER = "(other)"
 _FINDINGS_AT_EACH_END = 500
 
 # Verdicts come in any order. A finding is listed by the serial number that its call took.
@@ -55,6 +57,7 @@ class Tally:
     indistinguishable: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     chaos: Counter[str] = field(default_factory=Counter)
+    had_wrong_own_slot: bool = False
 
     def counts(self) -> tuple[int, Counter[str]]:
         """The verified and the unverified calls. They add up, even while the audit is counting."""
@@ -87,7 +90,9 @@ class Ledger:
             if len(self._groups) < _NAMED_GROUPS:
                 self._groups.add(place[0])
             elif place[0] not in self._groups:
-                place = "(other)", *place[1:]
+                place = _OTHER, *place[1:]
+            if len(self.tallies) >= _NAMED_PLACES and place not in self.tallies:
+                place = _OTHER, _OTHER, None, place[3]
             tally = self.tallies.setdefault(place, Tally())
         return tally
 
@@ -98,20 +103,33 @@ class Ledger:
                 tally.skipped[reason] += pending
 
     def add(self, finding: Finding, ignored: bool, serial: int) -> Entry:
-        identity = identity_of(vars(finding) | {"ignored": ignored})
-        entry = self.entries.setdefault(identity, Entry(finding, ignored))
+        first, identity = finding, identity_of(vars(finding) | {"ignored": ignored})
+        if len(self.entries) >= _NAMED_FINDINGS and identity not in self.entries:
+            first = replace(finding, site=_OTHER, via=None)
+            identity = identity_of(vars(first) | {"ignored": ignored})
+        entry = self.entries.setdefault(identity, Entry(first, ignored))
         entry.count += 1
         if not ignored:
             has_room = len(self._earliest) < _FINDINGS_AT_EACH_END
             (self._earliest if has_room else self._latest).append((serial, finding))
         return entry
 
+    def entries_with_error(self, warning: Finding) -> dict[tuple[object, ...], Entry]:
+        """The entries as they would be if the latest repeat of `warning` had been an error."""
+        entries, error = dict(self.entries), replace(warning, severity="error")
+        if (was := entries.pop(key := identity_of(vars(warning)), None)) and was.count > 1:
+            entries[key] = replace(was, count=was.count - 1)
+        now = entries.get(key := identity_of(vars(error))) or Entry(error, ignored=False)
+        return entries | {key: replace(now, count=now.count + 1)}
+
+    def make_error(self, warning: Finding) -> Finding:
+        self.entries = self.entries_with_error(warning)
+        self._replace(warning, error := replace(warning, severity="error"))
+        return error
+
     def refine(self, early: Finding, full: Finding) -> bool:
         """Replace what a rank could tell alone. Returns whether it was a first occurrence."""
-        for kept in (self._latest, self._earliest):
-            for index, (serial, finding) in enumerate(list(kept)):
-                if finding is early:
-                    kept[index] = serial, full
+        self._replace(early, full)
         firsts = [entry for entry in list(self.entries.values()) if entry.first is early]
         for entry in firsts:
             entry.first = full
@@ -142,6 +160,12 @@ class Ledger:
             errors=found["error"],
             warnings=found["warning"],
         )
+
+    def _replace(self, old: Finding, new: Finding) -> None:
+        for kept in (self._latest, self._earliest):
+            for index, (serial, finding) in enumerate(list(kept)):
+                if finding is old:
+                    kept[index] = serial, new
 
 
 def _totals(tallies: list[Tally]) -> tuple[int, dict[str, int]]:

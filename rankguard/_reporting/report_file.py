@@ -39,9 +39,15 @@ class ReportFile:
         with self._forgiving(), open(self._path, "a", opener=owner_only) as file:
             file.write(_lines([_finding_record(entry)]))
 
-    def refresh(self, ledger: Ledger, stall: Finding | None, summary: Record | None) -> None:
+    def refresh(
+        self,
+        entries: Iterable[Entry],
+        ledger: Ledger,
+        stall: Finding | None,
+        summary: Record | None,
+    ) -> None:
         header = {"type": "header", "format": FORMAT_NAME, "version": FORMAT_VERSION, **self.header}
-        records = [header, *map(_finding_record, list(ledger.entries.values()))]
+        records = [header, *map(_finding_record, entries)]
         records += _counter_records(ledger)
         if stall is not None:
             records.append(

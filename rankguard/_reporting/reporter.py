@@ -6,6 +6,7 @@ import dataclasses
 import os
 import platform
 import socket
+import sys
 import threading
 import time
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from rankguard._call import Group
+from rankguard._exit import is_ending_in_failure
 from rankguard._finding import Finding, Problem, RankGuardError
 from rankguard._log_context import copy_log_context, decode_log_context
 from rankguard._reporting import log
@@ -51,6 +53,9 @@ class Reporter:
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
         self.stall: Finding | None = None  # What the open stall is, if the process ends now.
         self._stalled_threads: Collection[int] = ()
+        # A `hang` whose exception the program may have caught. It is a warning, but the report
+        # file has it as an error until the program is seen to go on.
+        self.failed_wait: Finding | None = None
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -123,7 +128,9 @@ class Reporter:
                 self._file = ReportFile(folder, header)
             self._file.header = header
             summary = {"crashed": self.has_crashed} if self._ended else None
-            self._file.refresh(self.ledger, self.stall, summary)
+            failed, ledger = self.failed_wait, self.ledger
+            entries = ledger.entries if failed is None else ledger.entries_with_error(failed)
+            self._file.refresh(list(entries.values()), ledger, self.stall, summary)
             self._refresh_at = time.monotonic() + _REFRESH_SECONDS
 
     def finding_for(
@@ -168,7 +175,10 @@ class Reporter:
         with self._lock:
             entry = self.ledger.add(finding, ignored, next_serial() if serial is None else serial)
             is_first = entry.count == 1
-            if is_first and self._file is not None:
+            if (finding.kind, finding.severity, ignored) == ("hang", "warning", False):
+                self.failed_wait = finding
+                self.save()
+            elif is_first and self._file is not None:
                 with log_internal_errors:
                     self._file.append(entry)
         if is_first and not ignored:
@@ -178,6 +188,22 @@ class Reporter:
             with log_internal_errors:  # Outside the lock: a handler may wait for the program.
                 log.finding(finding)
         return not ignored
+
+    def note_progress(self) -> None:
+        """A call has completed, or the job is being ended. That may be part of a failure."""
+        if self.failed_wait and sys.exc_info()[0] is None and not is_ending_in_failure():
+            self.failed_wait = None
+            self.save()
+
+    def process_ending(self) -> None:
+        """A failed wait that ends the process is an error after all."""
+        failed, self.failed_wait = self.failed_wait, None
+        if failed is not None and self.has_crashed:
+            with self._lock:
+                error = self.ledger.make_error(failed)
+            self.callbacks.send(error)
+        if failed is not None:
+            self.save()
 
     def raise_if_due(self, key: object) -> None:
         if key not in self.unraised or self.callbacks.is_calling:  # It is the program's to meet.

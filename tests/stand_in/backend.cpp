@@ -2,14 +2,19 @@
 //
 // A thread stands for the communicator's stream. It starts an asynchronous call only after a lag,
 // or once something waits for it, so whatever reads an output too early finds the old bytes.
+//
+// With `host_runs_ahead` it also fails as NCCL does. A wait only holds up later calls, no error
+// reaches Python, and a watchdog aborts the process once a call is older than the timeout.
 
 #include <ATen/ATen.h>
 #include <ATen/ThreadLocalState.h>
+#include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <thread>
 
@@ -142,6 +147,44 @@ class Stream {
   bool is_stopped_ = false;
 };
 
+// The program's own stream, when the host runs ahead: what it has been made to wait for.
+struct {
+  std::mutex mutex;
+  std::vector<Job> waits;
+
+  void wait_for(std::shared_ptr<Stream> stream, TaskPtr task) {
+    std::lock_guard lock(mutex);
+    waits.push_back([=] { stream->await(task); });
+  }
+
+  // `job` as it runs behind all that, under a watchdog.
+  Job enqueue(Job job, std::chrono::milliseconds timeout) {
+    auto is_done = std::make_shared<std::atomic<bool>>(false);
+    std::thread([=] {
+      std::this_thread::sleep_for(timeout);
+      if (*is_done) return;
+      fputs("Watchdog caught collective operation timeout\n", stderr);
+      signal(SIGABRT, SIG_DFL);
+      abort();
+    }).detach();
+    std::lock_guard lock(mutex);
+    return [=, earlier = waits] {
+      for (auto& wait : earlier) wait();
+      try {
+        job();
+      } catch (...) {
+        for (;;) std::this_thread::sleep_for(timeout);
+      }
+      *is_done = true;
+    };
+  }
+} current_stream;
+
+Tensor as_it_lies(const Tensor& tensor) {
+  bool is_raw = tensor.is_non_overlapping_and_dense();
+  return is_raw ? tensor.as_strided({tensor.numel()}, {1}) : tensor.reshape(-1);
+}
+
 class StreamWork : public Work {
  public:
   StreamWork(std::shared_ptr<Stream> stream, TaskPtr task, Tensors outputs, bool has_future)
@@ -151,7 +194,7 @@ class StreamWork : public Work {
 
   bool wait(std::chrono::milliseconds) override {
     ++behaviour.waits;
-    if (!behaviour.host_runs_ahead) stream_->join(task_);
+    behaviour.host_runs_ahead ? current_stream.wait_for(stream_, task_) : stream_->join(task_);
     return true;
   }
 
@@ -162,6 +205,8 @@ class StreamWork : public Work {
       std::optional<pybind11::gil_scoped_release> release;
       if (PyGILState_Check()) release.emplace();
       stream_->join(task_);
+    } else {
+      current_stream.wait_for(stream_, task_);
     }
     auto type = c10::ListType::create(c10::TensorType::get());
     auto future = c10::make_intrusive<c10::ivalue::Future>(type);
@@ -186,15 +231,20 @@ bool is_ragged(const Tensors& tensors) {
 
 class StandIn : public Backend {
  public:
-  StandIn(c10::intrusive_ptr<Backend> gloo, std::string name)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(gloo), name_(name) {}
+  StandIn(c10::intrusive_ptr<Backend> gloo, std::string name, std::chrono::milliseconds timeout)
+      : Backend(gloo->getRank(), gloo->getSize()), gloo_(gloo), name_(name), timeout_(timeout) {}
 
   ~StandIn() override { stream_->stop(); }
 
   const std::string getBackendName() const override { return name_; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return launched_; }
-  void synchronise() { stream_->synchronise(); }
+  c10::intrusive_ptr<Backend> gloo() { return gloo_; }
+
+  void synchronise() {
+    stream_->synchronise();
+    for (auto& stream : message_streams_) stream->synchronise();
+  }
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 7
   bool supportsCoalescing() const override { return true; }
@@ -204,12 +254,12 @@ class StandIn : public Backend {
 
   Handle endCoalescing() override {
     auto window = *std::exchange(window_, std::nullopt);
-    auto task = stream_->push([window, messages = std::exchange(window_messages_, {})] {
+    auto task = stream_->push(enqueued([window, messages = std::exchange(window_messages_, {})] {
       std::vector<Handle> posted;
       for (auto& post : messages) posted.push_back(post());
       for (auto& job : window) job();
       for (auto& message : posted) message->wait();
-    });
+    }));
     return c10::make_intrusive<StreamWork>(stream_, task, Tensors{}, false);
   }
 
@@ -237,7 +287,8 @@ class StandIn : public Backend {
   }
 
   Handle barrier(const BarrierOptions& options) override {
-    auto work = launch(options, {}, ON_GLOO(barrier(options)));
+    Tensors zero{at::zeros({1}, at::kFloat)};
+    auto work = launch(options, {}, ON_GLOO(allreduce(zero)));
     if (!is_async(options)) stream_->await(stream_->push([] {}));  // It blocks inside its launch.
     return work;
   }
@@ -276,7 +327,7 @@ class StandIn : public Backend {
       Tensors& out, Tensors& in, const AllgatherOptions& options) override {
     return launch(options, out, [=, gloo = gloo_] {
       for (size_t at = 0; at < in.size(); ++at) {
-        Tensor flat = out[at].view(-1), piece = in[at].reshape(-1).clone();
+        Tensor flat = as_it_lies(out[at]), piece = as_it_lies(in[at]).clone();
         gloo->_allgather_base(flat, piece)->wait();
       }
     });
@@ -314,7 +365,9 @@ class StandIn : public Backend {
       std::vector<int64_t>& out_rows,
       std::vector<int64_t>& in_rows,
       const AllToAllOptions& options) override {
-    return launch(options, {out}, ON_GLOO(alltoall_base(out, in, out_rows, in_rows, options)));
+    bool is_even = out_rows.empty() && in_rows.empty();  // Then it divides elements, not rows.
+    Tensor to = is_even ? as_it_lies(out) : out, from = is_even ? as_it_lies(in) : in;
+    return launch(options, {out}, ON_GLOO(alltoall_base(to, from, out_rows, in_rows, options)));
   }
 
   Handle alltoall(Tensors& out, Tensors& in, const AllToAllOptions& options) override {
@@ -344,6 +397,7 @@ class StandIn : public Backend {
       if (copy_out) window_->push_back(copy_out);
       return nullptr;
     }
+    communicate = enqueued(communicate);
     if (is_async(options)) {
       auto task = stream_->push(communicate, copy_out);
       return c10::make_intrusive<StreamWork>(stream_, task, outputs, has_future);
@@ -354,6 +408,8 @@ class StandIn : public Backend {
       stream_->await(task);
       at::NoGradGuard no_grad;
       if (copy_out) copy_out();
+    } else {
+      current_stream.wait_for(stream_, task);
     }
     if (!behaviour.always_returns_work) return nullptr;
     auto done = std::make_shared<Task>();
@@ -362,9 +418,18 @@ class StandIn : public Backend {
   }
 
   Handle post(std::function<Handle()> message) {
-    if (!window_) return message();
-    window_messages_.push_back(message);
-    return nullptr;
+    if (window_) {
+      window_messages_.push_back(message);
+      return nullptr;
+    }
+    if (!behaviour.host_runs_ahead) return message();
+    auto stream = message_streams_.emplace_back(Stream::start());
+    auto task = stream->push(enqueued([=] { message()->wait(); }));
+    return c10::make_intrusive<StreamWork>(stream, task, Tensors{}, true);
+  }
+
+  Job enqueued(Job job) {
+    return behaviour.host_runs_ahead ? current_stream.enqueue(job, timeout_) : job;
   }
 
   Job gathering_ragged(Tensors slots, Tensor mine) {
@@ -396,7 +461,9 @@ class StandIn : public Backend {
 
   c10::intrusive_ptr<Backend> gloo_;
   std::string name_;
+  std::chrono::milliseconds timeout_;
   std::shared_ptr<Stream> stream_ = Stream::start();
+  std::vector<std::shared_ptr<Stream>> message_streams_;
   uint64_t launched_ = 0;
   std::optional<std::vector<Job>> window_;
   std::vector<std::function<Handle()>> window_messages_;
@@ -432,8 +499,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   namespace py = pybind11;
   py::class_<StandIn, Backend, c10::intrusive_ptr<StandIn>>(module, "StandIn")
       .def(py::init([](c10::intrusive_ptr<Backend> gloo, std::string name) {
-        return c10::make_intrusive<StandIn>(gloo, name);
+        auto timeout = py::cast(gloo).attr("options").attr("_timeout");
+        return c10::make_intrusive<StandIn>(gloo, name, timeout.cast<std::chrono::milliseconds>());
       }))
+      .def_property_readonly(
+          "options", [](StandIn& self) -> py::object { return py::cast(self.gloo()).attr("options"); })
       .def("synchronise", &StandIn::synchronise, py::call_guard<py::gil_scoped_release>());
   py::class_<Behaviour>(module, "Behaviour")
       .def_readwrite("lag_ms", &Behaviour::lag_ms)

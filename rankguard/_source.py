@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from rankguard._deep.muting import muted
+from rankguard._muting import muted
 from rankguard._reporting.call_table import source_of
 from rankguard._site import Site
 from rankguard._text import printable, short_site

@@ -1,0 +1,52 @@
+"""Whether the source shows that two calls stand in for each other.
+
+A rank with a bad batch commonly joins a call with a placeholder, from an `else` or an `except`.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterable, Sequence
+
+from rankguard._source import own_nodes, statements_around
+
+_BRANCHES = ast.If, ast.For, ast.While, ast.ExceptHandler, ast.match_case
+
+
+def are_in_other_branches(lines: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether some function may run one of `lines` without one of `others`, or the reverse."""
+    first, second = set(lines), set(others)
+    pairs = itertools.product(first - second, second - first)
+    return any(itertools.starmap(_are_alternatives, pairs))
+
+
+def part_in_a_conditional(stack: Sequence[str], other: Sequence[str]) -> bool:
+    """Whether the last line that two stacks share is like `f() if ready else g()`."""
+    pairs = zip(reversed(stack), reversed(other), strict=False)
+    shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    statement = _statements(shared[-1][0])[-1:] if shared else []
+    return any(isinstance(node, ast.IfExp) for node in own_nodes(statement))
+
+
+def _are_alternatives(first: str, second: str) -> bool:
+    one, other = _statements(first), _statements(second)
+    if not one or not other or _place(one[0]) != _place(other[0]):
+        return False
+    is_one_file = first.rpartition(":")[0] == second.rpartition(":")[0]
+    return is_one_file and set(_branches(one)) != set(_branches(other))
+
+
+def _statements(line: str) -> list[ast.AST]:
+    path, _, number = line.rpartition(":")
+    return list(statements_around(path, int(number))) if number.isdecimal() else []
+
+
+def _branches(chain: list[ast.AST]) -> Iterable[tuple[object, bool]]:
+    for node, inner in itertools.pairwise(chain):
+        if isinstance(node, _BRANCHES):
+            yield _place(node), inner in node.body
+
+
+def _place(node: ast.AST) -> object:
+    return getattr(getattr(node, "pattern", node), "lineno", 0)
