@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main
+from rankguard._doctor import examination
 from rankguard._doctor.launch import _slurm_variables
 from tests import faults, stand_in
 from tests.jobs import (
@@ -227,3 +228,35 @@ def test_two_nodes_pass_the_doctor_and_a_misorder_across_them_has_the_right_rank
     assert stdout.count("((0, 3, 1), (0, 3, 1))") == 3
     assert "subgroup across hosts on gloo, global ranks [0, 3]" in stdout
     assert stdout.count("Passed: every byte") == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "verdict"),
+    [
+        (
+            dist.DistBackendError("NCCL error\nLast error:\npeer access is not supported"),
+            1,
+            "FAILED",
+        ),
+        (RuntimeError("CUDA error: operation not supported"), 1, "FAILED"),
+        (RuntimeError("Backend nccl does not support it"), 2, "No verdict"),
+    ],
+)
+def test_a_backend_that_was_not_proved_is_never_a_pass(error, status, verdict):
+    def program(rank):
+        world = dist.group.WORLD
+
+        def failing(real):
+            return lambda probe, group, *rest: (
+                real(probe, group, *rest) if group is world else fail()
+            )
+
+        def fail():
+            raise error
+
+        examination.run_probe = failing(examination.run_probe)
+        return main(["doctor", "--max-bytes", "64"])
+
+    root = run_job(program, 3)[0]
+    assert (root.value, root.stdout.splitlines()[-1].split(":")[0]) == (status, verdict)
+    assert status == 2 or str(error).splitlines()[-1] in root.stdout

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankguard._call import Chunks
-from rankguard._digests import device
+from rankguard._digests import device, triton_trial
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_torch_ops
 from tests import routes
 from tests.counting import INTERPRETING, counting
@@ -135,3 +135,14 @@ def test_all_launches_share_one_compiled_kernel(gpu, tmp_path):
 
     [rank] = run_job(program, 1, env={"TRITON_CACHE_DIR": str(tmp_path)}, timeout=120)
     assert rank.value == (15, 1, {"cubin" if gpu[0] == "cuda" else "hsaco"})
+
+
+@compiling
+def test_the_trial_passes_for_a_known_gpu_and_survives_one_that_llvm_does_not_know(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    triton_trial.require_that_it_compiles(("cuda", 90, 32))
+    assert list(tmp_path.rglob("digest.cubin"))
+    with pytest.raises(RuntimeError):
+        triton_trial.require_that_it_compiles(("cuda", 990, 32))

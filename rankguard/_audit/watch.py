@@ -163,8 +163,7 @@ class Watch:
         # A thread may listen for messages until its program is done.
         if ruling is not None and not ruling.launched.call.is_message:
             is_stuck = stall is not None and stall.is_awaited(self._program.waiting_since())
-            is_told = stall is not None and stall.knows_of_abort
-            self._report(ruling, has_store, is_stuck or ruling.is_doomed, logs=not is_told)
+            self._report(ruling, has_store, is_stuck or ruling.is_doomed)
         self.close_stall()
 
     def close_stall(self, notice: str | None = None) -> None:
@@ -204,7 +203,7 @@ class Watch:
         if not any(trace.begun > trace.paired or trace.messages_begun for trace in traces):
             return
         ended = len(self._peers.last_words) + len(self._program.dead_neighbours())
-        look = ended, self.clock.activity(), [len(trace.posted) for trace in traces]
+        look = has_store, ended, self.clock.activity(), [len(trace.posted) for trace in traces]
         if not ended or (look == self._last_look and (has_store or now < self._abort_due)):
             return
         self._last_look, answer = look, self._answer(now)
@@ -271,12 +270,14 @@ class Watch:
         for done in failures:
             done()
 
-    def _report(
-        self, ruling: Ruling, has_store: bool, is_fatal: bool = False, logs: bool = True
-    ) -> None:
+    def _report(self, ruling: Ruling, has_store: bool, is_fatal: bool = False) -> None:
         """A hang that is not known to be fatal is a warning, since the program may catch it."""
         if (member := self._member_for(ruling)) is not None:
-            (number, call), speaks = ruling.launched[:2], logs and self._speaks(ruling, has_store)
+            is_told = ruling.mismatch is None and self._stall and self._stall.knows_of_abort
+            (number, call), speaks = (
+                ruling.launched[:2],
+                not is_told and self._speaks(ruling, has_store),
+            )
             if ruling.mismatch is not None:
                 member.on_mismatch(number, call, ruling.mismatch, ruling.problem, speaks)
             else:

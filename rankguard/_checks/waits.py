@@ -132,8 +132,11 @@ class WaitGraph:
                     needed.add(channel)
         is_blocked = _is_in_blocking_calls(position, awaited)
         unwanted = found.keys() - needed if position.is_busy or is_blocked else set()
-        # A wait for a handle that has only just begun may yet be for one of those.
-        is_known = is_blocked or not (unwanted and position.threads.waiting)
+        # One of those may yet free the rank: by its callback, or as a wait for it has just begun.
+        threads = position.threads
+        is_known = not (
+            unwanted and (threads.may_be_waiting or (threads.waiting and not is_blocked))
+        )
         found = {channel: call for channel, call in found.items() if channel not in unwanted}
         if is_known and self._is_accounted_for(rank, position, found, awaited):
             self._accounted_for.add(rank)

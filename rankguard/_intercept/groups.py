@@ -139,12 +139,11 @@ def _registering(listener: GroupListener) -> Wrapper:
 def _shrinking(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         group = wrapped(*args, **kwargs)
-        if (
-            group is _api._world.default_pg
-        ):  # The old job has ended, and its survivors have new ranks.
-            listener.job_starting(default_store(), group.rank(), group.size())
         with log_internal_errors:
-            listener.group_created(group, global_ranks_of(group) or ())
+            if group is _api._world.default_pg:
+                listener.job_shrunk(group)
+            else:
+                listener.group_created(group, global_ranks_of(group) or ())
         return group
 
     return wrapper

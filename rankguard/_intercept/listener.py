@@ -60,6 +60,9 @@ class CallListener(Protocol):
 class GroupListener(Protocol):
     def job_starting(self, store: Any, rank: int, size: int) -> None: ...
 
+    def job_shrunk(self, process_group: Any) -> None:
+        """The job has ended, and its survivors go on in this default group, with new ranks."""
+
     def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None: ...
 
     def second_world_created(self, process_group: Any) -> None:

@@ -48,7 +48,7 @@ class GroupState:
         self.waits_block_the_host = waits_block_the_host(kind)
 
         self.trace = Trace(group, key, self.rules, None)  # All its calls. The rest is about slots.
-        self.plans = Plans(group)
+        self.plans = Plans(group, self.rules)
         self.lock = threading.RLock()  # Held around a launch, so that numbers follow its order.
         self.launched = 0
         self.journal: deque[Record] = deque()  # The records that the audit has not yet taken.

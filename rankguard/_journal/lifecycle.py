@@ -45,6 +45,11 @@ class Lifecycle:
         if self._before_job():
             self._start(store, rank, size, late=False)
 
+    def job_shrunk(self, process_group: Any) -> None:
+        self.job_starting(backends.default_store(), process_group.rank(), process_group.size())
+        self._calls.job.start_audit()
+        self._calls.job.open(process_group)
+
     def join_unannounced(self) -> None:
         with log_internal_errors:
             reporter.job_started(dist.get_rank(), dist.get_world_size(), torch.__version__)

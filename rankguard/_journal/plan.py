@@ -10,6 +10,7 @@ from rankguard._call import Call, Group, Op, Parts, Route
 from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._context import current_module
 from rankguard._intercept.backward import label_of_call
+from rankguard._intercept.rules import Rules
 from rankguard._journal.meta import TensorMeta, metas_of, shortened
 from rankguard._journal.samples import RECEIVERS, Precision, precisions_of
 from rankguard._reporting.ledger import Tally
@@ -38,15 +39,14 @@ class Plan:
     strided_slots: tuple[int, ...] = ()
     aliased: str | None = None  # Which slots share memory, in words.
     precisions: Sequence[Precision] = ()  # For a reduce-scatter: of each sampled position.
-    parts: int = 1
+    parts: int = 1  # The calls that its backend runs it as, which a peer may make one by one.
     is_ragged: bool = False  # Its chunks or slots differ in shape.
     on_device: bool = False  # Whether it is read there, by the device's digest.
 
     @cached_property
     def form(self) -> tuple[str, int]:
         """Where this differs between ranks, their numbers may have slipped."""
-        # A backend runs a coalesced reduce-scatter as several, which a peer may make one by one.
-        return self.route.pattern.name, self.parts if self.route.pattern.reduces else 1
+        return self.route.pattern.name, self.parts
 
     @cached_property
     def senders(self) -> range:
@@ -86,8 +86,8 @@ class Plan:
 class Plans:
     """A bounded cache of one group's plans."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, rules: Rules) -> None:
+        self._group, self._rules = group, rules
         self._capacity = max(min(_MOST_PLANS, _MOST_SLOTS // max(group.size, 1)), 16)
         self._plans: dict[Hashable, Plan] = {}
 
@@ -104,18 +104,26 @@ class Plans:
         if plan is None:
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
-            plan = _make_plan(call, inputs, self._group, label, module, aliased)
+            plan = _make_plan(call, inputs, self._group, self._rules, label, module, aliased)
             self._plans[frozen] = plan
         return plan
 
 
 def _make_plan(
-    call: Call, inputs: Parts, group: Group, label: str | None, module: str, aliased: str | None
+    call: Call,
+    inputs: Parts,
+    group: Group,
+    rules: Rules,
+    label: str | None,
+    module: str,
+    aliased: str | None,
 ) -> Plan:
     pattern = call.route.pattern
     input_metas, slot_metas = metas_of(inputs), metas_of(call.outputs)
     strided_inputs = strided_slots = tuple[int, ...]()
-    if pattern.dealt or pattern.reduces:  # Gloo respects the strides of a gather.
+    if (
+        pattern.dealt or pattern.reduces or rules.on_stream
+    ):  # Gloo respects the strides of a gather.
         strided_inputs, strided_slots = _strided(inputs), _strided(call.outputs)
     if pattern.reduces:
         # Every rank gives the same shapes, so one chunk can stand for them all.
@@ -136,7 +144,7 @@ def _make_plan(
         strided_slots,
         aliased,
         precisions_of(call.outputs) if pattern.reduces else (),
-        len(inputs),
+        len(inputs) if pattern.reduces or (rules.on_stream and call.parts > 1) else 1,
         any(len(set(chunks.shapes)) > 1 for chunks in (*inputs, *call.outputs)),
         call.on_device,
     )

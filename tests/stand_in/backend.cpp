@@ -499,7 +499,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   namespace py = pybind11;
   py::class_<StandIn, Backend, c10::intrusive_ptr<StandIn>>(module, "StandIn")
       .def(py::init([](c10::intrusive_ptr<Backend> gloo, std::string name) {
-        auto timeout = py::cast(gloo).attr("options").attr("_timeout");
+        py::object timeout = py::cast(gloo).attr("options").attr("_timeout");
         return c10::make_intrusive<StandIn>(gloo, name, timeout.cast<std::chrono::milliseconds>());
       }))
       .def_property_readonly(
