@@ -33,6 +33,7 @@ from rankguard._audit.summaries import summarise
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
 from rankguard._intercept.ops import OPS
+from rankguard._intercept.rules import Rules
 from rankguard._intercept.store_socket import StoreSocket
 from rankguard._journal.plan import Plans
 from rankguard._journal.samples import take_samples
@@ -341,7 +342,7 @@ def slots(rounds):
     """All that a rank does for a sound all-gather among that many ranks."""
 
     def cost(size, name, output, mine):
-        row, plans = OPS[name], Plans(_call.Group("0", 0, tuple(range(size))))
+        row, plans = OPS[name], Plans(_call.Group("0", 0, tuple(range(size))), Rules())
         call = _call.Call(row.op, _call.Route(row.op.pattern), None, mine[0].device, "cpu", True)
 
         def check():

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -210,6 +211,9 @@ def test_the_programs_locals_are_freed_without_the_garbage_collector():
 
 def test_ever_new_lines_take_bounded_memory_and_every_call_is_still_counted():
     def program(rank):
+        return ThreadPoolExecutor().submit(laps).result()  # A short stack is quicker to read.
+
+    def laps():
         names, held = {"dist": dist, "slots": [torch.ones(1)], "mine": torch.ones(1)}, []
         for lap in range(3):
             for line in range(4096):

@@ -238,3 +238,49 @@ def test_where_a_timeout_raises_nothing_is_said_of_an_abort():
     waiter = run_job(program, like="nccl", init=False, env=env)[0]
     assert [(f.kind, f.severity) for f in waiter.findings] == [("hang", "warning")]
     assert "abort" not in waiter.stderr
+
+
+def test_a_posted_receive_is_told_before_the_abort_though_its_group_goes_on():
+    def program(rank):
+        work = rank and dist.irecv(one(), 0)
+        for _ in range(200):
+            blocking(), time.sleep(0.05)
+        os._exit(0), work
+
+    listener = with_a_timeout_of(8, program, dying=(0, 1))[1]
+    before, aborted, _ = listener.stderr.partition(ABORTED)
+    assert (aborted, before.count(HANG), before.count("callback: hang error")) == (ABORTED, 1, 1)
+    assert_row(before, "rank 1", "waiting in recv", line_of(program, "irecv"))
+
+
+def test_a_peer_may_make_a_destructors_call_after_its_farewell(store_server):
+    class Logger:
+        def __del__(self):
+            blocking(), stand_in.synchronise()
+
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        dist.barrier()
+        logger = Logger()
+        run_ahead()
+        if rank == 1:
+            sys.modules[
+                "rankguard._switch"
+            ]._at_exit()  # A forked rank would free nothing after it.
+        del logger
+        time.sleep(4)
+
+    assert_clean(ranks := run_job(program, like="nccl", init=False, env=EXIT))
+    assert (HANG in log_of(ranks), STALL in log_of(ranks)) == (False, False)
+
+
+def test_a_timeout_that_the_program_has_extended_is_not_taken_to_be_near():
+    def program(rank, start):
+        start(timeout=timedelta(seconds=8))
+        dist.barrier(), run_ahead()
+        dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(minutes=5))
+        time.sleep(7 * rank)
+        blocking(), stand_in.synchronise()
+
+    assert_clean(ranks := run_job(program, like="nccl", init=False, env=NEVER))
+    assert HANG not in log_of(ranks)

@@ -1,5 +1,6 @@
 """Long waits in correct programs: caught timeouts, idle servers, and calls that are only posted."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -197,3 +198,22 @@ def test_a_timeout_that_is_shortened_later_hurries_the_notice():
         forever() if rank else dist.barrier()
 
     assert STALL in log_of(run_job(program, until=STALL, timeout=20))
+
+
+def test_a_thread_that_still_listens_for_a_flag_when_the_job_ends_is_no_error(tmp_path):
+    def program(rank):
+        control = dist.new_group()
+
+        def listen():
+            with contextlib.suppress(RuntimeError):
+                dist.broadcast(one(), 0, control)
+
+        if rank == 1:
+            threading.Thread(target=listen, daemon=True).start()
+        dist.barrier()
+        time.sleep(0.5 + 0.3 * rank)
+        dist.destroy_process_group()
+        os._exit(0)
+
+    run_job(program, env=reporting(tmp_path))
+    assert severities_in(tmp_path)[0] == 0

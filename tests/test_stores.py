@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
 
 import pytest
@@ -326,3 +327,18 @@ def test_one_wait_for_a_peer_that_is_gone_serves_all_groups(call, gone, store_se
 
     ranks = run_job(program, 3, init=False, env=on_its_own_host, timeout=30)
     assert [ranks[rank].value for rank in (1 - gone, 2)] == [1, 1]
+
+
+def test_a_thread_may_wait_in_the_store_whose_client_the_guard_has_to_share(store_server):
+    def program(rank, start):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        start(store=(store := dist.TCPStore("127.0.0.1", store_server.port)))
+        listener = threading.Thread(target=store.wait, args=(["stop"],))
+        if rank == 1:
+            listener.start()
+        for _ in range(15):
+            gathers(rank, 1), time.sleep(0.1)
+        listener.join() if rank else store.set("stop", "now")
+
+    assert_clean(run_job(program, init=False, timeout=30), verified=15)

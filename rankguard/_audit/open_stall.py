@@ -23,6 +23,7 @@ class Stall:
     is_routine: bool = False  # Then it is only followed, to learn how long it lasts.
     has_spoken: bool = False  # This rank was to tell of it, even if an ignore rule forbade that.
     was_logged: bool = False
+    was_handed_on: bool = False  # To the callbacks.
     knows_of_abort: bool = False
 
     def has_ended(self, waits: dict[int, float]) -> bool:
@@ -30,21 +31,19 @@ class Stall:
         was_unpaired = not call.is_message and self.paired < number
         if was_unpaired and number <= trace.paired:
             return True
-        is_still_open = (was_unpaired and trace.refusal is None) or self.awaits_the_dead
+        is_posted = any(place.call == call for place in trace.posted_receives())
+        is_still_open = (
+            (was_unpaired and trace.refusal is None)
+            or (self.ruling.is_doomed and self.ruling.awaits_the_dead)
+            or (self.ruling.times_out and is_posted)
+        )
         if is_still_open and self.member.state.rules.on_stream:
             return False  # The host may go on launching behind the call.
         if self.activity != activity_of(self.member):
             return True
         if call.needs_everyone and not call.blocking:  # Its wait may only have timed out.
             return False
-        return bool(self.waits) and not self.is_awaited(waits)
-
-    def is_awaited(self, waits: dict[int, float]) -> bool:
-        return not self.waits.items().isdisjoint(waits.items())
-
-    @property
-    def awaits_the_dead(self) -> bool:
-        return self.ruling.is_doomed and self.ruling.awaits_the_dead
+        return bool(self.waits) and self.waits.items().isdisjoint(waits.items())
 
 
 class Routines:

@@ -45,6 +45,8 @@ def own_position(
             position.has_one_queue &= member.state.rules.on_stream
             posted += [(p.channel, number) for p in list(trace.posted) for number in p.numbers]
             joined.update((trace.key, number) for number in list(trace.joined))
+        receives = [Launched(place.numbers[0], place.call) for place in trace.posted_receives()]
+        earlier += [old for old in receives if not any(c[:2] == old[:2] for c in calls)]
         first = member.first_open  # A host or another thread may have run far ahead of it.
         if first and not any(c.number <= first[0] and c.call.key == trace.key for c in calls):
             earlier.append(Launched(first[0], first[1].call))

@@ -6,7 +6,7 @@ from typing import cast
 
 from rankguard import _reasons as reasons
 from rankguard._audit.answers import Answer, Balanced, Failure, Tags
-from rankguard._call import Parts
+from rankguard._call import Parts, tensors_of
 from rankguard._chaos import selection
 from rankguard._checks.crossing import crossing_problem
 from rankguard._checks.slots import check_drill
@@ -14,6 +14,7 @@ from rankguard._checks.verdict import judge
 from rankguard._finding import Problem, Verdict, error_for
 from rankguard._intercept.runtime import below_autograd
 from rankguard._journal.group import GroupState
+from rankguard._journal.readings import may_load_kernels
 from rankguard._journal.record import Record, State, peek
 from rankguard._reorder import can_reorder, inverse, reorder
 from rankguard._reporting.internal_errors import log_internal_error
@@ -124,6 +125,9 @@ def _respond(
 
 def _repair(problem: Problem, outputs: Parts) -> bool:
     if not (problem.repairable and outputs and can_reorder(outputs)):
+        return False
+    strided = [tensor for tensor in tensors_of(outputs) if not tensor.is_contiguous()]
+    if strided and not may_load_kernels(strided[0].device):  # To copy those takes a kernel.
         return False
     with below_autograd():
         reorder(outputs, inverse(cast("tuple[int, ...]", problem.recovered_ranks)))

@@ -12,6 +12,7 @@ from rankguard._audit.budget import TICK_SECONDS, notice_before_abort
 from rankguard._audit.outcomes import Program
 from rankguard._audit.pairing_member import PairingMember
 from rankguard._description import UNKNOWN_THREAD, Threads
+from rankguard._journal.trace import Place
 
 DEFAULT_STALL_SECONDS = 60.0
 
@@ -30,6 +31,7 @@ class Suspicion(NamedTuple):
     since: float
     due: float  # When it becomes a stall.
     is_last: bool = False  # It is due just before the backend would end the process.
+    receive: Place | None = None  # If it is about one that has been posted.
 
 
 class _Seen(NamedTuple):
@@ -50,6 +52,7 @@ class StallClock:
         # A host may launch many more calls after the one whose timeout is running. So for each
         # group whose backend aborts, this has the ticks that saw calls which are still open.
         self._unpaired: dict[PairingMember, deque[_Seen]] = {}
+        self._posted_since: dict[Place, float] = {}  # Likewise, for those groups' receives.
         self._cleared: set[Suspicion] = set()
 
     @property
@@ -73,6 +76,8 @@ class StallClock:
                 ticks.append(self.members[member])
             while ticks and (member.trace.refusal or ticks[0].activity[0] <= member.trace.paired):
                 ticks.popleft()
+        receives = [place for member in self._unpaired for place in member.trace.posted_receives()]
+        self._posted_since = {place: self._posted_since.get(place, now) for place in receives}
 
     def activity(self) -> list[Activity]:
         return list(map(activity_of, self.members))
@@ -105,10 +110,14 @@ class StallClock:
     def timing_out(self, now: float) -> dict[str, int]:
         """By channel, the last call that is so old that its timeout is about to run out."""
         found: dict[str, int] = {}
-        for member, activity, *_ in sorted(self._last_chances(now), key=lambda s: s.activity):
-            found[member.trace.key] = activity[0]
-            if activity == activity_of(member):
-                found |= member.trace.messages
+        for suspicion in (suspicion for suspicion in self.stalls(now) if suspicion.is_last):
+            member, activity, *_, receive = suspicion
+            old = {member.trace.key: activity[0]}
+            if receive is not None:
+                old = {receive.channel: receive.numbers[0]}
+            elif activity == activity_of(member):
+                old |= member.trace.messages
+            found |= {channel: max(n, found.get(channel, 0)) for channel, n in old.items()}
         return found
 
     def is_held_up(self, now: float) -> bool:
@@ -151,12 +160,11 @@ class StallClock:
         """They need no more explaining."""
         self._cleared.update(suspicions)
 
-    def _last_chances(self, now: float) -> list[Suspicion]:
-        return [suspicion for suspicion in self.stalls(now) if suspicion.is_last]
-
     def _last_suspicions(self, member: PairingMember, devices: list[float]) -> set[Suspicion]:
         """`devices` has the time of the last launch on each group on a device."""
         trace, timeout, still = member.trace, member.state.timeout, self.still_since(member)
+        if trace.paired <= member.state.extended_after:
+            timeout += member.state.extension
         if timeout == math.inf:
             return set()
         starts = [(seen.activity, seen.since) for seen in islice(self._unpaired[member], 1)]
@@ -165,7 +173,12 @@ class StallClock:
         if trace.begun > trace.paired or trace.messages_begun or may_be_in_a_cycle:
             starts.append((activity_of(member), still))
         limit = timeout - notice_before_abort(timeout, self._world_size)
-        return {Suspicion(member, activity, at, at + limit, True) for activity, at in starts}
+        found = {Suspicion(member, activity, at, at + limit, True) for activity, at in starts}
+        return found | {
+            Suspicion(member, (0, 0), at, at + limit, True, receive)
+            for receive, at in self._posted_since.items()
+            if receive.trace is trace
+        }
 
     def _last_launch(self) -> float:
         used = (member for member in self.members if any(activity_of(member)))

@@ -46,7 +46,8 @@ class Audit:
         self, roster: Roster, last_calls: LastCalls, rank: int, world_size: int, warn: WarnInactive
     ) -> None:
         self._connection, self._last_calls = roster.connection, last_calls
-        self._world_size = world_size
+        self.longest_wait = budget.longest_wait(world_size)
+        self._grace_seconds = budget.longest_grace(world_size)
         self._short_waits_until = 0.0
         self._states: set[GroupState] = set()
         self._longest_inquiry = 2 * budget.longest_silence(world_size)
@@ -68,10 +69,6 @@ class Audit:
         self._ended, self._is_stopping = threading.Event(), threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
         self._ident = _thread.start_new_thread(self._run, (roster,))
-
-    @property
-    def longest_wait(self) -> float:
-        return self._shortened(budget.longest_wait(self._world_size))
 
     def open(self, state: GroupState) -> None:
         self._states.add(state)
@@ -108,7 +105,7 @@ class Audit:
             unasked = state.all_arrived and reporter.settings.waits_at_each_call
             if not waiter.wait(budget.usual_lag(state.group.size) if unasked else 0):
                 self._command(partial(self._auditor.hurry, state, record))
-                waiter.wait(seconds)
+                waiter.wait(min(seconds, self._patience))
             if record.answer is None and seconds >= self.longest_wait:
                 self._stop_waiting_for([state])
         return record.answer is not None
@@ -119,12 +116,12 @@ class Audit:
         With `pairs`, also for the pairing of the calls that every member has made by now.
         """
         through = _worth_waiting_for(through, pairs)
-        self._stop_waiting_for(self._settle(through, Scope.ARRIVED, self.longest_wait, pairs))
+        self._stop_waiting_for(self._settle(through, Scope.ARRIVED, self._patience, pairs))
 
     def catch_up(self, states: Iterable[GroupState]) -> None:
         """Like `settle` for all calls, but it waits for the thread even if there are none."""
         through = {state: state.launched for state in states if not state.stalled}
-        self._settle(through, Scope.ARRIVED, self.longest_wait, pairs=True)
+        self._settle(through, Scope.ARRIVED, self._patience, pairs=True)
 
     def flush(self, states: Iterable[GroupState], scope: Scope = Scope.COMPLETED) -> None:
         """Also wait, less long, for the calls that may have completed without their peers."""
@@ -152,7 +149,7 @@ class Audit:
             self._command(partial(self._auditor.drop, state, reasons.TAGS_LOST))
         self._states.difference_update(states)
         dropped = {state: 0 for state in states if not state.stalled}
-        self._stop_waiting_for(self._settle(dropped, Scope.ARRIVED, self.longest_wait))
+        self._stop_waiting_for(self._settle(dropped, Scope.ARRIVED, self._patience))
 
     def stop(self, states: list[GroupState], job_goes_on: bool, hosts_store: bool) -> None:
         """Settle what is open, count what cannot be, and end the thread."""
@@ -168,15 +165,19 @@ class Audit:
                 self._stopped = self._stopped or reasons.TAGS_LOST
                 self._connection.interrupt()
             self._ended.wait(_JOIN_SECONDS)
-            if self._stopped == reasons.STORE_GONE and not job_goes_on:
+            if self._ended.is_set() and not job_goes_on and self._stopped != reasons.INTERNAL_ERROR:
                 self._without_thread(lambda: self._auditor.watch.end(False, time.monotonic()))
             self._abandon()
             reporter.set_stall(None)
             reporter.ledger.close_pending(self._stopped or reasons.TAGS_LOST)
 
     @property
+    def _patience(self) -> float:
+        return self._shortened(self.longest_wait)
+
+    @property
     def _longest_grace(self) -> float:
-        return self._shortened(budget.longest_grace(self._world_size))
+        return self._shortened(self._grace_seconds)
 
     def _shortened(self, seconds: float) -> float:
         return seconds * _SHORT_WAIT if time.monotonic() < self._short_waits_until else seconds
@@ -274,7 +275,7 @@ class Audit:
     def _watch_without_store(self) -> None:
         """The store's host may be the very rank that a device now waits for, without a sign."""
         watch = self._auditor.watch
-        while any(state.rules.on_stream for state in list(self._states)):
+        while any(state.aborts_at_timeout for state in list(self._states)):
             self._without_thread(lambda: watch.tick_without_store(time.monotonic()))
             if self._is_stopping.wait(budget.TICK_SECONDS):
                 return

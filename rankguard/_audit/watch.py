@@ -48,7 +48,7 @@ class Watch:
         self._stall_due = self._abort_due = self._exit_at = math.inf
         self._stall: Stall | None = None
         self._routines = Routines()
-        self._looks_for_the_lost = False
+        self._looks_for_the_lost = self._has_ended = False
         self._last_look: object = None  # How things stood then.
         self._hurried: set[Suspicion] = set()
 
@@ -84,9 +84,10 @@ class Watch:
         return min(self._inquiry_due(), self._exit_at, deadline)
 
     def tick_without_store(self, now: float) -> None:
-        self.tick(now)
-        self._look_for_the_lost(False, now)
-        self._exit_if_due(now)
+        if not self._has_ended:
+            self.tick(now)
+            self._look_for_the_lost(False, now)
+            self._exit_if_due(now)
 
     def on_departure(self) -> None:
         self._looks_for_the_lost = True
@@ -151,7 +152,12 @@ class Watch:
         return dead
 
     def end(self, has_store: bool, now: float) -> None:
-        """The job ends here. A call that is still open may never be made by the others."""
+        """The job ends here. A call that is still open may never be made by the others.
+
+        If the store goes meanwhile, this is called again without it.
+        """
+        if self._has_ended:
+            return
         self._withdraw_if_ended(now)
         ruling, stall = None, self._stall if self._stall and not self._stall.is_routine else None
         if self.clock.has_open_calls and self._explained != self.clock.activity():
@@ -162,9 +168,9 @@ class Watch:
             ruling = stall.ruling if stall and is_lost else None
         # A thread may listen for messages until its program is done.
         if ruling is not None and not ruling.launched.call.is_message:
-            is_stuck = stall is not None and stall.is_awaited(self._program.waiting_since())
-            self._report(ruling, has_store, is_stuck or ruling.is_doomed)
+            self._report(ruling, has_store)
         self.close_stall()
+        self._has_ended = True
 
     def close_stall(self, notice: str | None = None) -> None:
         if self._stall is not None:
@@ -174,11 +180,15 @@ class Watch:
     def last_words(self, now: float) -> bytes:
         return encode_position(self._position(LEFT, now), self._peers.rank, is_brief=True)
 
+    @property
+    def _knows_of_abort(self) -> bool:
+        return self._stall is not None and self._stall.knows_of_abort
+
     def _inquiry_due(self) -> float:
         if self._failures:
             return self._ruling_due
         due = max(self._stall_due, self._next_inquiry)
-        if not (self._stall and self._stall.knows_of_abort):
+        if not self._knows_of_abort:
             due = min(due, self._abort_due)
         return max(due, self._ruling_due)
 
@@ -197,9 +207,9 @@ class Watch:
     def _look_for_the_lost(self, has_store: bool, now: float) -> None:
         """NCCL may abort as soon as it misses a peer, and tells Python nothing. So speak first."""
         is_due, self._looks_for_the_lost = self._looks_for_the_lost, False
-        if not is_due or self._failures or (self._stall and self._stall.knows_of_abort):
+        if not is_due or self._failures or self._knows_of_abort:
             return
-        traces = [m.trace for m in self.clock.members if m.state.rules.on_stream]
+        traces = [m.trace for m in self.clock.members if m.state.aborts_at_timeout]
         if not any(trace.begun > trace.paired or trace.messages_begun for trace in traces):
             return
         ended = len(self._peers.last_words) + len(self._program.dead_neighbours())
@@ -210,7 +220,7 @@ class Watch:
         ruling = self._rule_alone(now, as_stalled=True)
         if ruling is None or ruling.mismatch or (member := self._member_for(ruling)) is None:
             return
-        if member.state.rules.on_stream and (ruling.is_doomed or ruling.times_out):
+        if member.state.aborts_at_timeout and (ruling.is_doomed or ruling.times_out):
             ruling = ruling._replace(speaks=self._speaks(ruling, has_store), times_out=True)
             self._open_stall(ruling, answer, now)
 
@@ -270,18 +280,16 @@ class Watch:
         for done in failures:
             done()
 
-    def _report(self, ruling: Ruling, has_store: bool, is_fatal: bool = False) -> None:
-        """A hang that is not known to be fatal is a warning, since the program may catch it."""
+    def _report(self, ruling: Ruling, has_store: bool) -> None:
+        """A hang starts as a warning. The reporter makes it an error if the process then fails."""
         if (member := self._member_for(ruling)) is not None:
-            is_told = ruling.mismatch is None and self._stall and self._stall.knows_of_abort
-            (number, call), speaks = (
-                ruling.launched[:2],
-                not is_told and self._speaks(ruling, has_store),
-            )
+            number, call = ruling.launched[:2]
+            was_logged = ruling.mismatch is None and self._knows_of_abort
+            speaks = not was_logged and self._speaks(ruling, has_store)
             if ruling.mismatch is not None:
                 member.on_mismatch(number, call, ruling.mismatch, ruling.problem, speaks)
             else:
-                hang = ruling.problem if is_fatal else replace(ruling.problem, severity="warning")
+                hang = replace(ruling.problem, severity="warning")
                 self._outcomes.report(hang, call, member.state, number, speaks)
             if ruling.mismatch is None or ruling.mismatch.ends_pairing:
                 self.close_stall()
@@ -332,11 +340,9 @@ class Watch:
         stands = self._outcomes.open_stall(
             problem, ruling.launched, state, stall.waits, notice if has_notice else None
         )
-        was_handed_on = earlier is not stall and (
-            earlier.ruling.is_doomed or earlier.knows_of_abort
-        )
-        if stands and (ruling.is_doomed or is_last_word):
-            self._outcomes.give_hang(is_last_word and ruling.speaks, not was_handed_on)
+        if is_due := stands and (ruling.is_doomed or is_last_word):
+            self._outcomes.give_hang(is_last_word and ruling.speaks, not earlier.was_handed_on)
+        stall.was_handed_on = is_due or earlier.was_handed_on
         stall.knows_of_abort = ruling.times_out or earlier.knows_of_abort
         stall.has_spoken = ruling.speaks or earlier.has_spoken
         stall.was_logged = (stands and ruling.speaks) or earlier.was_logged

@@ -26,7 +26,14 @@ def part_in_a_conditional(stack: Sequence[str], other: Sequence[str]) -> bool:
     pairs = zip(reversed(stack), reversed(other), strict=False)
     shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     statement = _statements(shared[-1][0])[-1:] if shared else []
-    return any(isinstance(node, ast.IfExp) for node in own_nodes(statement))
+    return any(map(_chooses_a_call, own_nodes(statement)))
+
+
+def _chooses_a_call(node: ast.AST) -> bool:
+    if isinstance(node, ast.IfExp):
+        parts = itertools.chain(ast.walk(node.body), ast.walk(node.orelse))
+        return any(isinstance(part, ast.Call) for part in parts)
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.IfExp)
 
 
 def _are_alternatives(first: str, second: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rankguard._finding import Problem, Severity
-from rankguard._journal.meta import TensorMeta, layouts_differ
+from rankguard._journal.meta import TensorMeta, squeezed
 from rankguard._text import first_few
 
 if TYPE_CHECKING:
@@ -37,11 +37,16 @@ def check_metas(plan: Plan, tags: Tags) -> list[Problem]:
             " shapes that differ."
         )
         return [_problem(plan, "shape", "error", sizes, remedy)]
-    layouts = [d for d in differences if layouts_differ([d[1].shape, d[2].shape])]
+    layouts = [d for d in differences if _is_another_layout(d[1].shape, d[2].shape)]
     if layouts and not reshapes:
         remedy = "The elements are read in another layout. Use one shape on all ranks."
         return [_problem(plan, "shape", "warning", layouts, remedy)]
     return []
+
+
+def _is_another_layout(sent: str, read: str) -> bool:
+    """A flat shape fits any other of its size."""
+    return "x" in sent and "x" in read and squeezed(sent) != squeezed(read)
 
 
 def _problem(

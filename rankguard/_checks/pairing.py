@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rankguard._call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
 from rankguard._description import CallsByRank, Description
 from rankguard._finding import Problem, Severity
-from rankguard._journal.meta import layouts_differ
+from rankguard._journal.meta import squeezed
 from rankguard._reporting.call_table import JOIN_ADVICE, call_rows
 
 _BYTES = ("uint8", "int8")
@@ -133,7 +133,7 @@ def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mi
     if pattern is BROADCAST:  # It only copies bytes, and a program may mean to reinterpret them.
         typed = differ(lambda call: "" if call.dtype in _BYTES else call.dtype, "")
         return _DTYPE._replace(severity="warning") if typed and not is_empty else None
-    return _SHAPE if layouts_differ(call.shape for call in known) else None
+    return _SHAPE if differ(lambda call: _layout(call.shape)) else None
 
 
 def mismatch_problem(
@@ -153,6 +153,12 @@ def mismatch_problem(
         if len({call.by_ddp for call in calls}) > 1:
             remedy += f"\n{JOIN_ADVICE}"
     return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)
+
+
+def _layout(shape: str) -> tuple[str, ...] | None:
+    """None for a shape that is flat, since that is how any other may be passed."""
+    sizes = squeezed(shape)
+    return sizes if len(sizes) > 1 and "0" not in sizes else None
 
 
 def _is_sum_of_one_float(call: Description) -> bool:

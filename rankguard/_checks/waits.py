@@ -217,6 +217,10 @@ class WaitGraph:
     def _lacking(
         self, members: Sequence[int], call: Description, channel: str, number: int
     ) -> Wait | None:
+        if call.in_destructor:
+            members = [
+                r for r in members if r not in self.positions or self.positions[r].state != LEFT
+            ]
         counts = {rank: self._count(rank, call.key, channel) for rank in members}
         behind = [rank for rank, count in counts.items() if count is not None and count < number]
         unknown = [r for r, count in counts.items() if count is None and self._has_been_asked(r)]

@@ -39,6 +39,12 @@ def capturing_anywhere(device_type: str) -> bool:
     return bool(_being_captured) or capturing_graph(device_type)
 
 
+def is_external(stream: Any) -> bool:
+    """Whether torch did not make it. The ids of its own CUDA streams are odd, or else 0."""
+    number = stream.stream_id if isinstance(stream, torch.cuda.Stream) else 0
+    return number != 0 and number % 2 == 0
+
+
 def install_device_hooks(patches: Patches, listener: CallListener) -> None:
     def telling(inner: Any) -> Any:
         def synchronize(*args: Any) -> Any:

@@ -48,6 +48,8 @@ def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
         patches.wrap(_api, "_register_pg_in_world", _registering(listener))
     if hasattr(_api, "_finalize_shrunk_group"):
         patches.wrap(_api, "_finalize_shrunk_group", _shrinking(listener))
+    if hasattr(_api, "_add_ephemeral_timeout_for_all_pgs"):
+        patches.wrap(_api, "_add_ephemeral_timeout_for_all_pgs", _extending_timeouts(listener))
     wrap_public("destroy_process_group", _ending(listener))
     wrap_public("_abort_process_group", _ending(listener))
     patches.wrap(_api, "_unregister_process_group", _unregistering(listener))
@@ -157,6 +159,16 @@ def _setting_timeout(inner: Any, listener: GroupListener) -> Any:
         return result
 
     return untraced(set_timeout)
+
+
+def _extending_timeouts(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        with log_internal_errors:
+            listener.timeouts_extended(_arguments(wrapped, args, kwargs)["timeout"].total_seconds())
+        return result
+
+    return wrapper
 
 
 def _note_request(listener: GroupListener, op: str, group: Any, asked: Any) -> None:

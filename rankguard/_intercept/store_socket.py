@@ -54,13 +54,19 @@ def has_queues(host: str, port: int) -> bool:
     return False
 
 
-def _connect(host: str, port: int) -> _Stream:
+def _connect(
+    host: str,
+    port: int,
+    seconds: float = _CONNECT_SECONDS,
+    key: str = "probe",
+    passing: type[OSError] = ConnectionError,
+) -> _Stream:
     """Try again as torch does: a server whose backlog is full refuses or resets a connection."""
     for pause in _PAUSES_BETWEEN_ATTEMPTS:
-        with contextlib.suppress(ConnectionError):
-            return _Stream(host, port, _CONNECT_SECONDS)
+        with contextlib.suppress(passing):
+            return _Stream(host, port, seconds, key)
         time.sleep(pause)
-    return _Stream(host, port, _CONNECT_SECONDS)
+    return _Stream(host, port, seconds, key)
 
 
 def _sized(data: bytes) -> bytes:
@@ -72,7 +78,7 @@ def _key(name: str) -> bytes:
 
 
 class _Stream:
-    def __init__(self, host: str, port: int, seconds: float, key: str = "probe") -> None:
+    def __init__(self, host: str, port: int, seconds: float, key: str) -> None:
         """Returns once the server has answered whether it has `key`."""
         self.socket = socket.create_connection((host, port), seconds)
         self.unread = bytearray()
@@ -141,7 +147,10 @@ class StoreSocket:
 
     def add(self, key: str, amount: int) -> int:
         request = _ADD + _key(key) + _INTEGER.pack(amount)
-        return self._reconnecting(lambda: self._ask(request).read_integer())
+        stream = self._stream
+        total = self._reconnecting(lambda: self._ask(request).read_integer())
+        # A request that was cut off may have counted too. Then better two ranks speak than none.
+        return total if stream is self._stream else max(total - amount, amount)
 
     def push(self, messages: Iterable[tuple[str, bytes]]) -> None:
         batch = bytearray()
@@ -193,7 +202,8 @@ class StoreSocket:
             if self._is_interrupted:
                 raise
         self._stream.socket.close()
-        self._use(_Stream(*self._address, _RECONNECT_SECONDS, self._own_key))
+        # By now a refusal means that the server has gone.
+        self._use(_connect(*self._address, _RECONNECT_SECONDS, self._own_key, ConnectionResetError))
         if not self._stream.has_key:
             raise ConnectionResetError("another store has taken the server's address")
         self._stream.send(self._ring)  # The bell may have rung for the old connection.

@@ -216,6 +216,6 @@ class _PolledQueues(_PolledKeys):
 
     def _take(self) -> bytes | None:
         with self._using_store():
-            if not self._store.queue_len(self._inbox):
+            if not self._store.check([self._inbox]):  # `queue_len` would hold the GIL as it waits.
                 return None
             return bytes(self._store.queue_pop(self._inbox, block=False))

@@ -222,6 +222,8 @@ class CallGuard:
                 entry.drop_outputs(reasons.NEVER_WAITED)
 
     def graph_replayed(self) -> None:
+        if self.job.uses_devices and torch.cuda.is_initialized():
+            traffic.note_stream(torch.cuda.current_stream())
         while self.job.may_have_graphs:
             self.job.may_have_graphs.pop().note_graph()
 
@@ -307,7 +309,7 @@ class CallGuard:
             entry.may_raise = on_complete(entry, self.job, by_host)
 
     def _read_implied(self, earlier: InFlight, entry: InFlight, by_host: bool) -> None:
-        join = way_to_join(earlier, entry) if earlier.call.op.pattern.has_slots else None
+        join = way_to_join(earlier, entry) if earlier.call.outputs else None
         if join is None:
             earlier.drop_outputs(reasons.NEVER_WAITED)
         elif succeeds(earlier, join):

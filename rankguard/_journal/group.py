@@ -44,6 +44,8 @@ class GroupState:
         self._slipped_at: float = math.inf
 
         self.timeout = math.inf
+        # The program may add to it, until a call that it launches from then on has completed.
+        self.extension, self.extended_after = 0.0, -1
         self.aborts_at_timeout = aborts_at_timeout(kind)
         self.waits_block_the_host = waits_block_the_host(kind)
 

@@ -231,7 +231,7 @@ class CallsInFlight:
         self._left_by_sweep = len(self.by_work)
 
     def _leave_device(self, entry: InFlight) -> None:
-        traffic.streams.add(current_stream(entry.call.device))  # A wait has moved it there.
+        traffic.note_stream(current_stream(entry.call.device))  # A wait has moved it there.
         traffic.calls.discard(entry)
         for place in entry.places:
             place.end(entry.is_joined and entry.is_on_its_own_stream)

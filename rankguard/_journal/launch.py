@@ -86,7 +86,7 @@ def stream_id(call: Call, state: GroupState) -> int:
     """Of the stream on which a call is about to be launched, which it may then keep busy."""
     if not state.on_device:
         return 0
-    traffic.streams.add(stream := current_stream(call.device))
+    traffic.note_stream(stream := current_stream(call.device))
     return hash(stream)
 
 

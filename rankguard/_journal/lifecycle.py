@@ -110,6 +110,12 @@ class Lifecycle:
             if state.backend is not None:
                 state.timeout = backends.timeout_of(state.backend)
 
+    def timeouts_extended(self, seconds: float) -> None:
+        for state in self._calls.job.states():
+            is_extended = state.trace.paired <= state.extended_after
+            state.extension = seconds + (state.extension if is_extended else 0)
+            state.extended_after = state.trace.begun
+
     def group_named(self, name: object) -> Any | None:
         return self._calls.job.group_named(name)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,12 +34,6 @@ def metas_of(parts: Parts) -> tuple[TensorMeta, ...]:
 def squeezed(shape: str) -> tuple[str, ...]:
     """Without the dimensions of size 1, which cannot change how elements are read."""
     return tuple(size for size in shape.split("x") if size not in ("1", "scalar"))
-
-
-def layouts_differ(shapes: Iterable[str]) -> bool:
-    """For shapes of one size. A flat one fits all, since that is how any other may be passed."""
-    layouts = set(map(squeezed, shapes))
-    return len([sizes for sizes in layouts if len(sizes) > 1 and "0" not in sizes]) > 1
 
 
 def shortened(text: str) -> str:

@@ -7,6 +7,7 @@ them, so it is made only while no call may be running. See `traffic.py`.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -28,6 +29,7 @@ _USUAL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _ALIGNMENT = 32  # Torch chooses among vectorised kernels by an address's remainder.
 
 _loaded: dict[torch.device, set[Hashable]] = {}  # The forms, for each device that is prepared.
+_preparing = threading.RLock()
 
 
 def read_digests(parts: Parts, on_device: bool) -> Reading:
@@ -74,20 +76,28 @@ def prepare_device(device: torch.device) -> bool:
 
     It is best called before the first call on the device.
     """
-    if device in _loaded:
-        return True
-    if loading_may_wait(device) and not traffic.is_quiet():
-        return False
-    forms = _loaded[device] = set()
+    if device not in _loaded:
+        with _preparing:  # No other thread may launch a call meanwhile.
+            if device not in _loaded and may_load_kernels(device):
+                _loaded[device] = _load_usual_kernels(device)
+    return device in _loaded
+
+
+def _load_usual_kernels(device: torch.device) -> set[Hashable]:
     pinned_ring(device)
     digester_for(device)
+    forms: set[Hashable] = set()
     for dtype in _USUAL_DTYPES:
         parts = [Chunks([torch.zeros(64, dtype=dtype, device=device)], ((32,),) * 2, True, True)]
-        device_digests(parts * 2)
+        device_digests([*parts, *parts])
         for rows in (range(1), range(2)):
             take_samples(parts, rows)
         forms |= {_digest_form(parts), _sample_form(parts, range(1))}
-    return True
+    return forms
+
+
+def may_load_kernels(device: torch.device) -> bool:
+    return not loading_may_wait(device) or traffic.is_quiet()
 
 
 def current_stream(device: torch.device) -> Any:

@@ -132,6 +132,7 @@ class Steps:
             label=None if site.shadows else "",
             runs_as_sum=pattern is BARRIER and self._rules.on_stream,
             is_unsure=self._is_unsure,
+            in_destructor=site.in_destructor,
         )
 
     def _describe(self, call: Call, layouts: list[Any], label: str | None) -> tuple[Step, ...]:

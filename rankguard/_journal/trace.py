@@ -6,7 +6,8 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, Group
+from rankguard._call import BARRIER, RECEIVE, Group
+from rankguard._description import Description
 from rankguard._intercept.backward import context_of_call, program_thread
 from rankguard._intercept.launch import Launch
 from rankguard._intercept.rules import Rules
@@ -16,6 +17,7 @@ from rankguard._reporting.internal_errors import reason_for
 from rankguard._reporting.last_calls import MOST_CALLS, LastCalls
 
 MOST_UNPAIRED = 1 << 17
+_RECEIVES_WATCHED = 8
 
 # With these the calls cannot be paired, but their numbers still hold.
 _ONLY_UNPAIRED = (
@@ -33,6 +35,7 @@ class Place(NamedTuple):
     trace: Trace
     channel: str
     numbers: range
+    call: Description
     serial: int  # Among all of the process's calls.
 
     def post(self) -> None:
@@ -77,6 +80,11 @@ class Trace:
         if reason not in _ONLY_UNPAIRED:
             self.last_calls = None
 
+    def posted_receives(self) -> list[Place]:
+        """The oldest few. Any thread may ask."""
+        receives = [place for place in list(self.posted) if place.call.pattern == RECEIVE.name]
+        return sorted(receives, key=lambda place: place.serial)[:_RECEIVES_WATCHED]
+
     def launch(self, launch: Launch, steps: tuple[Step, ...], stream: int = 0) -> str:
         """Launch a call, and number and count it. The caller holds the group's lock.
 
@@ -100,7 +108,7 @@ class Trace:
             self.begun = number
             if self._on_stream and last_calls is not None:
                 numbers = range(self.launched + 1, number + 1)
-                launch.place = Place(self, self.key, numbers, last_calls.written)
+                launch.place = Place(self, self.key, numbers, steps[0].call, last_calls.written)
             if steps[0].call.pattern == BARRIER.name and self.refusal is None:
                 self.barriers[number], is_offered = steps, True
             launch()
@@ -137,7 +145,8 @@ class Trace:
         self.contexts.note(step.channel, number, context, settled=number)
         at = last_calls.write(step.text, step.checksum, number, program_thread(), stream)
         if self._on_stream:
-            launch.place = Place(self, step.channel, range(number, number + 1), last_calls.written)
+            numbers = range(number, number + 1)
+            launch.place = Place(self, step.channel, numbers, step.call, last_calls.written)
         try:
             launch()
         except Exception:

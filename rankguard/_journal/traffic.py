@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from rankguard._intercept.backward import is_any_backward_running
+from rankguard._intercept.devices import is_external
 from rankguard._intercept.work import raw_is_completed
 
 
@@ -20,20 +21,35 @@ class _Call(Protocol):
 
 
 class Traffic:
-    """An asynchronous call is in `calls` until it is waited for, and then on one of `streams`."""
+    """An asynchronous call is in `calls` until it is waited for. Then a stream waits for it."""
 
     def __init__(self) -> None:
         self.calls: set[_Call] = set()
-        self.streams: set[Any] = set()
         self.has_unseen_calls = False  # Until the program next waits for its device.
+        self._streams: set[Any] = set()
+        self._uses = self._uses_when_quiet = 0
+
+    def note_stream(self, stream: Any) -> None:
+        """A call is about to be launched from it, or has been waited for on it."""
+        self._uses += 1
+        if is_external(stream):  # The program may destroy it before we ask.
+            self.has_unseen_calls = True
+        else:
+            self._streams.add(stream)
 
     def is_quiet(self) -> bool:
         """Only for the program's threads, and not during a graph capture."""
-        return (
-            not (self.has_unseen_calls or is_any_backward_running())
+        if self.has_unseen_calls:
+            return False
+        uses = self._uses
+        if uses == self._uses_when_quiet or (
+            not is_any_backward_running()
             and all(raw_is_completed(call.work) for call in list(self.calls))
-            and all(stream.query() for stream in list(self.streams))
-        )
+            and all(stream.query() for stream in list(self._streams))
+        ):
+            self._uses_when_quiet = uses
+            return True
+        return False
 
 
 def loading_may_wait(device: torch.device) -> bool:

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import os
 import time
 import warnings
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -101,6 +103,7 @@ def call_every_op(setup):
         return len(names) + 4 + (dist.get_rank() == 0)
     rows = torch.rand_like(rows)
     dist.all_to_all(list(torch.empty_like(rows)), list(rows))
+    torch.cuda.synchronize()  # The kernels that sample a list are loaded only on an idle device.
     dist.reduce_scatter(torch.empty_like(rows[0]), list(rows))
     ragged = [torch.rand(3 + rank, device=setup.device) for rank in range(setup.size)]
     dist.all_gather(ragged, ragged[dist.get_rank()].clone())
@@ -193,6 +196,42 @@ def first_use(setup):
     assert_counts(1)
 
 
+@check("A rare kernel is not loaded behind a receive", backends=NCCL, least_ranks=2, seconds=60)
+def rare_kernel(setup):
+    message, counts_of = torch.ones(1, device=setup.device), torch.arange(128, device=setup.device)
+    rows, output = (counts_of + dist.get_rank()).int(), counts_of[:64].int()
+    with holding(unguarded, True):
+        dist.reduce_scatter_tensor(output, rows)  # NCCL connects, and loads its own kernels.
+    receiving = dist.get_rank() == 0
+    dist.recv(message, 1) if receiving else dist.send(message, 0)
+    work = dist.irecv(message, 1) if receiving else None
+    dist.reduce_scatter_tensor(output, rows)
+    work.wait() if receiving else dist.send(message, 0)
+    torch.cuda.synchronize()
+    dist.reduce_scatter_tensor(output, rows)
+    assert counts()[0] == (1 if setup.gpus else 2), rankguard.stats()
+
+
+@check("Raw memory: channels-last, and a cut within a row", backends=NCCL)
+def raw_memory(setup):
+    image = torch.rand(1, 3, 4, 5, device=setup.device).to(memory_format=torch.channels_last)
+    dist.all_gather_into_tensor(output := image.new_empty(setup.size * 60), image)
+    assert torch.equal(output.chunk(setup.size)[dist.get_rank()], image.movedim(1, -1).flatten())
+    row = torch.rand(1, 8, device=setup.device)
+    dist.all_to_all_single(torch.empty_like(row), row)
+    assert_counts(2)
+
+
+@check("A group that was split", backends=NCCL, least_ranks=2)
+def split(setup):
+    if setup.gpus:  # As `init_process_group(device_id=...)` does.
+        dist.group.WORLD.bound_device_id = torch.device("cuda", torch.cuda.current_device())
+    connecting(setup)
+    group = dist.split_group(split_ranks=[[0, 1]]) if setup.gpus else dist.new_group()
+    assert senders(routes.as_list(payload(setup), group)) == (0, 1)
+    assert_counts(1)
+
+
 @check("No host sync under `log`", backends=NCCL)
 def no_host_sync(setup):
     mine, rows = payload(setup), torch.rand(setup.size, 64, device=setup.device)
@@ -226,11 +265,10 @@ def capture(setup):
     mine = payload(setup)
     with holding(unguarded, True):
         routes.flat(mine)  # NCCL connects at its first call.
-    for compiled in (0, 1):  # Before the digest's first use, and after.
+    for _ in range(2):
         torch.cuda.synchronize()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             slots = routes.flat(mine)
-        assert digester_for.cache_info().currsize == compiled
         graph.replay()
         assert senders(slots) == senders(routes.flat(mine)) == tuple(range(setup.size))
     assert_counts(2, {"graph capture": 2})
@@ -362,6 +400,30 @@ def hang(setup):
         dist.broadcast(data, 0)
     torch.cuda.synchronize()
     time.sleep(20)
+
+
+def await_rank_1(setup, group, absence):
+    dist.all_reduce(data := torch.ones(1, device=setup.device), group=group)  # NCCL connects.
+    torch.cuda.synchronize()
+    if not setup.gpus:
+        stand_in.load().behaviour.host_runs_ahead = True
+    if dist.get_rank() == 1:
+        absence()
+    dist.all_reduce(data, group=group, async_op=True).wait()
+    torch.cuda.synchronize()
+
+
+_HANGING = {"env": {"RANKGUARD_STALL": "0"}, "backends": NCCL, "least_ranks": 2, "hangs": True}
+
+
+@check("A hang is told before the watchdog aborts", logs=("rankguard: hang", "busy"), **_HANGING)
+def watchdog(setup):
+    await_rank_1(setup, dist.new_group(timeout=timedelta(seconds=12)), lambda: time.sleep(60))
+
+
+@check("A wait for a rank that has died is hopeless", logs=("cannot go on",), **_HANGING)
+def dead_peer(setup):
+    await_rank_1(setup, None, lambda: os._exit(0))
 
 
 @check("The doctor", backends=NCCL, seconds=150)

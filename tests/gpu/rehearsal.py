@@ -15,6 +15,10 @@ from tests import stand_in
 START_METHOD = os.environ.get("REHEARSAL_START_METHOD", "fork")
 
 
+class _Graph:
+    capture_begin = capture_end = replay = lambda self: None
+
+
 def begin(setup, folder):
     """Replace what the checks use of CUDA and NCCL, in this process. Returns the backend."""
     stand_in.load()
@@ -24,7 +28,7 @@ def begin(setup, folder):
         "synchronize": lambda device=None: stand_in.synchronise(),
         "_sleep": lambda cycles: None,
         "Event": lambda: types.SimpleNamespace(record=tuple, query=bool),
-        "CUDAGraph": lambda: types.SimpleNamespace(replay=tuple),
+        "CUDAGraph": _Graph,
         "graph": lambda graph: holding(devices._warming_up, True),
         "is_current_stream_capturing": bool,
         "set_sync_debug_mode": lambda mode: None,
