@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -56,7 +57,9 @@ def with_tensor_parallelism(rank):
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     plan = ColwiseParallel(output_layouts=Replicate())
-    return parallelize_module(torch.nn.Linear(4, 6), mesh["tensor"], plan)(torch.ones(4)).tolist()
+    result = parallelize_module(torch.nn.Linear(4, 6), mesh["tensor"], plan)(torch.ones(4)).tolist()
+    dist.barrier()  # Rank 0 hosts the store, and must not leave before the other pair has begun.
+    return result
 
 
 def counting_gathers(program):
