@@ -63,11 +63,11 @@ def test_a_flat_output_takes_one_kernel_which_reads_each_byte_once(length, count
 
 
 @interpreted
-def test_a_list_takes_one_kernel_too():
+def test_a_list_takes_one_kernel_and_one_upload_of_its_addresses():
     by_triton(*(parts := listed(noise(5), noise(0), noise(2 * TILE_BYTES))))
     with counting() as counts:
         by_triton(*parts)
-    assert counts.kernels == ["digest"]
+    assert counts.kernels == ["_to_copy", "digest"]
 
 
 def fails_its_self_test():
