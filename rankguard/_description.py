@@ -41,6 +41,7 @@ class Description(NamedTuple):
     runs_as_sum: bool = False  # It is a barrier, which its backend runs as a sum of one float.
     is_unsure: bool = False  # The ranks may have begun to count at different calls.
     in_destructor: bool = False  # A peer may make it as Python shuts down, after its farewell.
+    may_cross: bool = False  # If the ranks' lines differ, each is to learn the others'.
 
     @property
     def site(self) -> Site:

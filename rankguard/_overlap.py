@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import torch
 
-from rankguard._call import Span, span_of
+from rankguard._call import Parts, Span, span_of, tensors_of
 
 # A view's place in the list, offset, shape and strides, with offset and strides in elements.
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
@@ -121,3 +121,11 @@ def _is_regular_tiling(views: tuple[View, ...]) -> bool:
             return False
         reach += (count - 1) * stride
     return True
+
+
+def find_aliased_slots(parts: Parts) -> str | None:
+    """Two outputs that share memory, in words."""
+    tensors = tensors_of(parts)
+    if len(tensors) < 2 or not (pair := find_overlap(tensors)):
+        return None
+    return "two tensors" if len(parts) > 1 else f"slots {pair[0]} and {pair[1]}"

@@ -37,7 +37,7 @@ from rankguard._syntax import SettingsError
 
 if TYPE_CHECKING:
     from rankguard._intercept.patches import Patches
-    from rankguard._journal.lifecycle import Lifecycle
+    from rankguard._runtime.lifecycle import Lifecycle
 
 C = TypeVar("C", bound=Callback)
 
@@ -181,8 +181,8 @@ def _install() -> None:
         return
     try:
         from rankguard._intercept.install import install_hooks
-        from rankguard._journal.calls import CallGuard
-        from rankguard._journal.lifecycle import Lifecycle
+        from rankguard._runtime.calls import CallGuard
+        from rankguard._runtime.lifecycle import Lifecycle
 
         calls = CallGuard()
         lifecycle = Lifecycle(calls, _before_job)

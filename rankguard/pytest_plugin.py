@@ -207,8 +207,9 @@ def _since(old: ProcessReport, new: ProcessReport) -> ProcessReport:
     findings = [{**r, "count": r["count"] - counts.get(identity_of(r), 0)} for r in new.findings]
     counters = new.counters + _negated(old.counters, "verified", "unverified")
     pairings = new.pairings + _negated(old.pairings, "paired", "unpaired")
+    checks = new.checks + _negated(old.checks, "compared", "not_compared")
     fresh = [record for record in findings if record["count"] > 0]
-    return ProcessReport(new.path, new.header, fresh, counters, pairings, new.ended)
+    return ProcessReport(new.path, new.header, fresh, counters, pairings, checks, new.ended)
 
 
 def _negated(records: list[dict[str, Any]], count: str, by_reason: str) -> list[dict[str, Any]]:

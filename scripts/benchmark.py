@@ -28,15 +28,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from rankguard import _call, _switch
-from rankguard._audit import budget
-from rankguard._audit.summaries import summarise
+from rankguard._checks.summaries import summarise
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
+from rankguard._exchange import budget
 from rankguard._intercept.ops import OPS
 from rankguard._intercept.rules import Rules
 from rankguard._intercept.store_socket import StoreSocket
-from rankguard._journal.plan import Plans
 from rankguard._journal.samples import take_samples
+from rankguard._journal.templates import Templates
 from rankguard._log_context import copy_log_context
 from rankguard._text import byte_size
 
@@ -241,7 +241,8 @@ def scale(rounds):
         ranks = range(world.size)
         groups = [world.new_group(ranks[at : at + width]) for at in ranks[::width]]
         groups += [world.new_group(ranks[at::width]) for at in range(width)]
-        interval = budget.interval_after(4, 0, world.size)
+        interval = 4 * budget.SECONDS_PER_MESSAGE * world.size / budget.ROUNDS_SHARE
+        interval = max(interval, budget.TICK_SECONDS)
         pause, calls = interval / 4.3, 0
         while world.now < max(3 * interval, 30):
             for key in groups:
@@ -254,7 +255,7 @@ def scale(rounds):
         assert all(o.concluded and not (o.unverified or o.problems) for o in outcomes)
         delays = [outcome.concluded - outcome.completed for outcome in outcomes]
         peak = max(rank.peak_bytes for rank in world.ranks) * 100 / (calls / ended)
-        seconds = world.ranks[0].auditor.interval, statistics.median(delays), max(delays)
+        seconds = world.ranks[0].auditor.exchange.interval, statistics.median(delays), max(delays)
         interval, *delay = (f"{value:.1f} s" for value in seconds)
         show(f"{world.size:,}", interval, f"{load:.1%}", *delay, byte_size(round(peak)))
 
@@ -342,13 +343,13 @@ def slots(rounds):
     """All that a rank does for a sound all-gather among that many ranks."""
 
     def cost(size, name, output, mine):
-        row, plans = OPS[name], Plans(_call.Group("0", 0, tuple(range(size))), Rules())
+        row, templates = OPS[name], Templates(_call.Group("0", 0, tuple(range(size))), "0", Rules())
         call = _call.Call(row.op, _call.Route(row.op.pattern), None, mine[0].device, "cpu", True)
 
         def check():
             call.outputs, inputs = row.layout(output, mine, (), size)
             sent, held = host_digests(inputs), host_digests(call.outputs)
-            assert summarise(plans.plan_for(call, inputs), 0, sent, held) is not None
+            assert summarise(templates.with_slots(call, inputs)[0].plan, 0, sent, held) is not None
 
         return f"{best_seconds(check, rounds * 2) / size * 1e6:.2f} us"
 

@@ -1,9 +1,11 @@
 """Runs many small programs in one job in deep mode, and tells their findings apart."""
 
+import torch
 import torch.distributed as dist
 
 import rankguard
 from rankguard._intercept.work import raw_is_completed
+from tests import routes
 from tests.jobs import DEEP, await_condition, run_job
 
 
@@ -29,6 +31,8 @@ def findings_by_case(cases, size=2, env=(), run=run_job, **options):
         for name, case in cases.items():
             rankguard.disable()
             rankguard.enable()
+            for step in range(3):  # After a late start, these show that the ranks count alike.
+                routes.flat(torch.full((2,), size * step + rank))
             before = len(rankguard.findings())
             case(rank)
             dist.barrier()

@@ -8,21 +8,21 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rankguard._audit import budget
-from rankguard._audit.auditor import Auditor
-from rankguard._audit.settlement import Scope, Settlement
 from rankguard._call import ALL_GATHER, SCATTER, Group, Op, Route
 from rankguard._checks.verdict import judge
 from rankguard._description import Description, Threads
+from rankguard._exchange import budget
 from rankguard._intercept.launch import Launch
 from rankguard._journal.group import GroupState
 from rankguard._journal.meta import TensorMeta
 from rankguard._journal.plan import Plan
 from rankguard._journal.record import Record, State
 from rankguard._journal.samples import POSITIONS, Precision, sampled_receivers
-from rankguard._journal.steps import make_step
+from rankguard._journal.templates import make_template
 from rankguard._reporting.last_calls import LastCalls
 from rankguard._reporting.ledger import Tally
+from rankguard._runtime.auditor import Auditor
+from rankguard._runtime.settlement import Scope, Settlement
 from rankguard._site import UNKNOWN_SITE
 
 META = TensorMeta(16, "float32", "4")
@@ -67,10 +67,10 @@ class Rank:
         self.wake_at = self.delivered_at = 0.0
         self.open_bytes = self.peak_bytes = 0
         self.warned = False
-        self.ring, self.tally, self.steps = LastCalls(), Tally(), {}
+        self.ring, self.tally, self.templates = LastCalls(), Tally(), {}
         self.waiting = None  # Since when its program has been in a wait.
         self.findings, self.log, self.stall, self.gave_up = [], [], None, False
-        self.auditor = Auditor(self, rank, world.size, self, self)
+        self.auditor = Auditor(self, rank, world.size, self)
 
     def find(self, rank):
         if rank not in self.contacts:
@@ -111,10 +111,7 @@ class Rank:
     def release(self, record):
         self.open_bytes -= record.plan.record_bytes
 
-    def counted(self):
-        pass
-
-    def report(self, problem, call, state, number, logs):
+    def report(self, problem, op, site, state, sequence, context, logs):
         self.findings.append(problem)
         self.log += [f"{problem.kind}: {problem.detail}"] * logs
         return True
@@ -154,17 +151,17 @@ class Rank:
     def neighbours(self):
         return {}
 
-    def launch(self, key, pattern="all_reduce", line=1, waits=False, **fields):
-        """Make a blocking call, for pairing alone. With `waits`, the program stays in it."""
+    def launch(self, key, pattern="all_reduce", line=1, waits=False, record=None, **fields):
+        """Make a blocking call. With `waits`, the program stays in it."""
         trace, place = self.states[key].trace, (f"train.py:{line}",)
         fields = {"stack": str(line), "blocking": True, "label": "", "nbytes": 4} | fields
         call = Description(trace.key, key, pattern, pattern, place, **fields)
-        if call not in self.steps:
-            self.steps[call] = make_step(call, self.rank, self.tally)
+        if call not in self.templates:
+            self.templates[call] = make_template(call, self.rank, tally=self.tally)
         if call.is_message:
-            trace.launch_message(Launch.nothing(), self.steps[call])
+            trace.launch_message(Launch.nothing(), self.templates[call])
         else:
-            trace.launch(Launch.nothing(), (self.steps[call],))
+            trace.launch(Launch.nothing(), (self.templates[call],), record=record)
         self.waiting = self.world.now if waits else None
 
     def wake(self, at):
@@ -180,8 +177,10 @@ class Rank:
             self.wake(self.world.now + self.auditor.step(mail, self.world.now) + 1e-6)
 
     def settle(self, scope, done=lambda: None):
-        through = {state: state.launched for state in self.states.values()}
-        self.auditor.settle(Settlement(through, scope, done, pairs=True), self.world.now)
+        through = {state: state.trace.launched for state in self.states.values()}
+        self.auditor.settle(
+            Settlement(through, scope, done, covers_all_checks=True), self.world.now
+        )
         self.wake(self.world.now)
 
     def die(self):
@@ -208,7 +207,7 @@ class World:
         self.size, self.delay, self.unguarded = size, delay, set(unguarded)
         self.random = random.Random(seed)
         self.now = self.server_seconds = 0.0
-        self.traffic, self.firsts = Counter(), {}
+        self.traffic, self.firsts, self.numbers = Counter(), {}, Counter()
         self.groups, self._events, self._order = {}, [], itertools.count()
         self.ranks = [Rank(self, rank) for rank in range(size)]
         for rank in self.ranks:
@@ -240,7 +239,7 @@ class World:
         for index, member in enumerate(members):
             rank = self.ranks[member]
             state = rank.states[key] = GroupState(Group(key, index, members), "gloo", key)
-            state.all_arrived, state.on_device = True, on_device
+            state.channels.all_started, state.on_device = True, on_device
             state.watch(rank.ring)
             if rank.running:
                 rank.auditor.open(state, self.now)
@@ -252,16 +251,18 @@ class World:
         A rank sees the call complete up to `lag` later. The ranks in `unread` never wait for it.
         """
         members, route = self.groups[key], Route(pattern, root)
-        size, number = len(members), self.ranks[members[0]].states[key].launched + 1
+        size = len(members)
+        number = self.numbers[key] = self.numbers[key] + 1
         kind = _Reduction if pattern.reduces else _Exchange
         data = kind(self.random, route, size, sampled_receivers(number, size, self.size))
         for index, member in enumerate(members):
             rank = self.ranks[member]
             state = rank.states[key]
-            state.launched = number
-            if rank.running and rank.calling:
-                rank.launch(key, pattern.name, root=members[root] if pattern.rooted else None)
-            if not (rank.running and rank.calling and data.sent) or state.refusal:
+            if not (rank.running and rank.calling):
+                continue
+            fields = {"root": members[root] if pattern.rooted else None}
+            if not data.sent or state.refusal:
+                rank.launch(key, pattern.name, **fields)
                 continue
             if (key, route) not in rank.plans:
                 rank.plans[key, route] = plan_of(state.group, route)
@@ -278,9 +279,9 @@ class World:
                 completed = self.now + self.random.random() * lag
                 rank.outcomes[key, number] = Outcome(completed, order, record)
                 self.at(completed, _complete, record, held) if lag else _complete(record, held)
-            state.journal.append(record)
-            if state.launch_awaited:
-                rank.auditor.notice(state, self.now)
+            rank.launch(key, pattern.name, record=record, **fields)
+            if state.channels.calls.is_awaited:
+                rank.auditor.hurry(state, self.now)
                 rank.wake(self.now)
 
     def log(self):

@@ -13,7 +13,7 @@ from rankguard._intercept import kernels, windows
 from rankguard._intercept.work import raw_wait
 from rankguard._journal import downloads, readings
 from rankguard._reporting.reporter import reporter
-from tests import routes
+from tests import graphs, routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, run_job
 from tests.routes import empty_flat, payload
 
@@ -122,7 +122,7 @@ def test_waiting_for_a_later_call_completes_the_earlier_ones():
 
 def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
     capturing = []
-    monkeypatch.setattr("rankguard._journal.launch.capturing_graph", lambda device: bool(capturing))
+    monkeypatch.setattr("rankguard._runtime.launch.capturing_graph", lambda device: bool(capturing))
 
     def program(rank):
         # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.
@@ -242,18 +242,17 @@ def test_gloo_may_have_a_gpus_tensors_on_one_rank_and_the_cpus_on_another():
 
 def test_no_thread_touches_the_device_while_a_graph_is_captured_on_any():
     def program(rank, start):
-        graphs = torch.cuda.CUDAGraph
-        graphs.capture_begin = graphs.capture_end = lambda graph: None  # They need a GPU.
+        graph = graphs.install()()
         rankguard.enable()
         start()
         earlier = dist.all_gather(routes.empty_slots(payload(rank)), payload(rank), async_op=True)
         digests, readings.device_digests = readings.device_digests, None
-        graphs.capture_begin(graph := torch.ones(1))
+        graph.capture_begin()
         earlier.wait()
         order = routes.senders(routes.flat(payload(rank)))
         dist.barrier()
         rankguard.flush()
-        graphs.capture_end(graph)
+        graph.capture_end()
         readings.device_digests = digests
         routes.flat(payload(rank))
         return order

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankguard
-from rankguard._audit import budget
 from rankguard._call import Unreadable
 from rankguard._digests import device, pinned
-from rankguard._journal import downloads, lifecycle, readings
+from rankguard._exchange import budget
+from rankguard._journal import downloads, readings
+from rankguard._runtime import lifecycle
 from tests import routes, stand_in
 from tests.jobs import (
     ACCELERATOR_PATH,

@@ -92,8 +92,8 @@ def test_pairing_a_gather_with_an_all_to_all_fails_as_it_does_unguarded():
         ("_journal.plan", "metas_of", {}, 1),
         ("_journal.plan", "metas_of", ACCELERATOR_PATH, 1),
         ("_intercept.kernels", "find_site", {}, 1),
-        ("_journal.plan", "find_aliased_slots", {}, 1),
-        ("_audit.respond", "judge", {}, 4),
+        ("_journal.templates", "find_aliased_slots", {}, 1),
+        ("_runtime.respond", "judge", {}, 4),
     ],
 )
 def test_a_bug_of_ours_on_one_rank_is_logged_once_and_costs_only_those_calls(

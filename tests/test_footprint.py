@@ -124,7 +124,7 @@ def test_no_call_of_a_destroyed_group_stays_in_memory():
 def test_past_the_memory_budget_calls_are_counted_and_not_recorded(store_server):
     def program(rank, start):
         start(store=dist.TCPStore("127.0.0.1", store_server.port))
-        sys.modules["rankguard._audit.budget"].JOURNAL_BYTES = 20_000
+        sys.modules["rankguard._exchange.budget"].JOURNAL_BYTES = 20_000
         dist.barrier()
         os.kill(store_server.pid, signal.SIGSTOP)
         for _ in range(100):

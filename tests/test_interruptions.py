@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import rankguard
-from rankguard._audit import budget
-from rankguard._audit.thread import Audit
+from rankguard._exchange import budget
+from rankguard._runtime.thread import Audit
 from tests.jobs import ACCELERATOR_PATH, RAISE, run_job
 from tests.versions import STORE_HAS_QUEUES
 

@@ -9,10 +9,16 @@ import torch
 import torch.distributed as dist
 
 import rankguard
-from rankguard._context import holding
-from rankguard._intercept import devices
-from tests import routes, stand_in
-from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, log_of, run_job
+from tests import graphs, routes, stand_in
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    RAISE,
+    assert_clean,
+    assert_row,
+    await_condition,
+    log_of,
+    run_job,
+)
 from tests.routes import empty_flat, empty_slots, payload
 from tests.test_accelerator_path import SlowDevice
 from tests.test_hangs import QUICK, one
@@ -24,12 +30,6 @@ UNSURE = "ranks may number their calls differently"
 BEING_WRITTEN = "an input was still being written"
 
 
-def replay(mine):
-    """Like a graph's replay, a call on the stand-in itself passes all hooks by."""
-    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
-    backend._allgather_base(empty_flat(mine), mine).wait()
-
-
 def later_gathers(rank):
     for step in range(6):
         with rankguard.label(step):
@@ -37,41 +37,69 @@ def later_gathers(rank):
         dist.all_reduce(torch.ones(step + 1))
 
 
+def after_a_capture(program, size=2, **options):
+    """Runs `program(rank, graph)`."""
+
+    def start_and_run(rank, start):
+        graph = graphs.install()()
+        rankguard.enable()
+        start()
+        return program(rank, graph.capture())
+
+    return run_job(start_and_run, size, like="nccl", init=False, unguarded=range(size), **options)
+
+
 @stand_in_built
 @actions
 def test_one_rank_may_replay_a_graph_while_another_makes_its_calls_anew(env):
-    def program(rank):
-        with holding(devices._warming_up, rank == 0):
-            routes.flat(payload(rank))
-        for step in range(2):
-            (routes.flat if rank else replay)(payload(rank) + step)
+    def program(rank, graph):
+        for _ in range(2):
+            graphs.eagerly() if rank else graph.replay()
         later_gathers(rank)
 
-    assert_clean(ranks := on_nccl(program, env=env))
-    assert all(rank.stats.unverified[UNSURE] >= 4 for rank in ranks)
+    assert_clean(ranks := after_a_capture(program, env=env))
+    assert [(rank.stats.verified, rank.stats.paired) for rank in ranks] == [(6, 6)] * 2
+    assert ranks[1].stats.unpaired == {"graph capture": 1, "a rank had no value to compare": 2}
 
 
 @stand_in_built
-def test_ranks_that_capture_alike_are_still_verified_and_a_misorder_is_still_found():
-    def program(rank):
-        with holding(devices._warming_up, True):
-            routes.flat(payload(rank))
+def test_after_a_capture_the_eager_calls_are_still_verified_and_a_misorder_is_still_found():
+    def program(rank, graph):
+        graph.replay()
         routes.flat(payload(rank))
 
-    assert_clean(on_nccl(program), 1, {"graph capture": 1})
-    assert on_nccl(program, 3, fault="miswired")[0].kinds == ["order_mismatch"]
+    assert_clean(after_a_capture(program), 1, {"graph capture": 1})
+    [finding] = after_a_capture(program, 3, fault="miswired")[0].findings
+    assert (finding.kind, finding.sequence) == ("order_mismatch", 3)
+
+
+@stand_in_built
+def test_after_a_capture_the_eager_calls_are_still_paired():
+    def program(rank, graph):
+        graph.replay()
+        dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32))
+
+    assert [rank.kinds for rank in after_a_capture(program)] == [["dtype_mismatch"]] * 2
+
+
+@stand_in_built
+def test_after_a_capture_a_hang_is_still_explained():
+    def program(rank, graph):
+        graph.replay()
+        time.sleep(30 * rank)
+        dist.all_reduce(one())
+
+    ranks = after_a_capture(program, env=QUICK, until="rankguard: stall", timeout=20)
+    assert_row(log_of(ranks), "rank 0", "all_reduce (group 0, call 3) for rank 1")
 
 
 @stand_in_built
 @pytest.mark.parametrize("module", ["cuda", "accelerator"])
 def test_a_graph_from_before_a_late_start_may_be_replayed_on_one_rank(module):
-    graphs = getattr(getattr(torch, module, None), "Graph", torch.cuda.CUDAGraph)
-
     def program(rank):
-        graphs.replay = lambda graph: replay(payload(rank))
-        routes.flat(payload(rank))
+        graph = graphs.install(module)().capture()
         rankguard.enable()
-        graphs.replay(torch.ones(1)) if rank == 0 else routes.flat(payload(rank))
+        graphs.eagerly() if rank else graph.replay()
         later_gathers(rank)
 
     assert_clean(ranks := on_nccl(program, unguarded=(0, 1)))

@@ -98,7 +98,7 @@ def test_ranks_that_digest_differently_do_not_compare():
 def test_ranks_with_another_version_do_not_compare():
     def program(rank, start):
         if rank == 1:
-            sys.modules["rankguard._audit.roster"].VERSION = "99"
+            sys.modules["rankguard._exchange.roster"].VERSION = "99"
         start()
         every_kind_of_gather(rank)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankguard._audit.settlement import Scope
+from rankguard._runtime.settlement import Scope
 from tests.simulation import World
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rankguard._audit import budget
-from rankguard._audit.settlement import Scope
 from rankguard._call import ALL_GATHER, ALL_TO_ALL, PATTERNS, REDUCE_SCATTER
+from rankguard._exchange import budget
+from rankguard._runtime.settlement import Scope
 from tests.simulation import World
 
 EVERY_PATTERN = list(PATTERNS.values())
@@ -35,7 +35,7 @@ def random_call(world, key, patterns=EVERY_PATTERN, wrong=0.2, unread=0.0):
 
 
 def run_out(world):
-    interval = max(rank.auditor.interval for rank in world.ranks)
+    interval = max(rank.auditor.exchange.interval for rank in world.ranks)
     world.run_until(world.now + 2 * budget.lost_after(interval))
 
 

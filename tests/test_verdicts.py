@@ -200,7 +200,7 @@ def test_a_workers_thread_is_guarded_after_the_worker_has_returned():
 @pytest.mark.parametrize(("env", "times"), [(RAISE, 1), (RAISE | BATCH, 0), ({}, 0)])
 def test_a_large_job_that_waits_at_each_call_is_told_once_about_batches(env, times):
     def program(rank, start):
-        sys.modules["rankguard._audit.budget"].LARGE_JOB = 2
+        sys.modules["rankguard._exchange.budget"].LARGE_JOB = 2
         start()
         for _ in range(8):
             small(rank)
@@ -213,7 +213,7 @@ def test_a_large_job_that_waits_at_each_call_is_told_once_about_batches(env, tim
 @pytest.mark.parametrize(("env", "gather"), [(REPAIR, routes.flat), ({}, routes.to_root)])
 def test_a_rank_may_be_later_than_the_audit_waits_for_a_lost_one(env, gather, late):
     def program(rank):
-        sys.modules["rankguard._audit.budget"].lost_after = lambda interval: 1.5
+        sys.modules["rankguard._exchange.budget"].lost_after = lambda interval: 1.5
         time.sleep(4 * (rank == late))
         slots = gather(payload(rank))
         return slots and senders(slots)

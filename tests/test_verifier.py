@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankguard._audit.tags import deal, make_tag
 from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
 from rankguard._chaos.narrowing import minimal_subset
 from rankguard._chaos.selection import permutation
+from rankguard._checks.tags import deal, make_tag
 from rankguard._checks.verdict import judge
 from rankguard._journal.samples import RECEIVERS, sampled_receivers
 from rankguard._overlap import find_overlap

@@ -3,8 +3,6 @@
 import pytest
 
 from rankguard._checks.parting import Partings
-from rankguard._checks.stall import explain
-from rankguard._checks.waits import WaitGraph
 from rankguard._description import (
     ANY_SOURCE,
     KILLED,
@@ -17,6 +15,8 @@ from rankguard._description import (
     Position,
     Threads,
 )
+from rankguard._hangs.stall import explain
+from rankguard._hangs.waits import WaitGraph
 
 MAIN, OTHER = 1, 2
 

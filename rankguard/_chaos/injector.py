@@ -10,11 +10,11 @@ from functools import lru_cache
 
 from rankguard._call import Call
 from rankguard._chaos import selection
-from rankguard._checks.aliasing import find_aliased_slots
 from rankguard._context import applied_orders, order_declared
 from rankguard._digests.host import host_digests
 from rankguard._intercept.backward import inherited
 from rankguard._intercept.runtime import below_autograd
+from rankguard._overlap import find_aliased_slots
 from rankguard._reorder import can_reorder, reorder
 from rankguard._reporting import log
 from rankguard._reporting.ledger import PERMUTED

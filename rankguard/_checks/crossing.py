@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from rankguard._call import Group, Pattern
 from rankguard._checks.branches import are_in_other_branches, part_in_a_conditional
+from rankguard._description import CallsByRank
 from rankguard._finding import Problem
 from rankguard._site import LEVEL_BYTES, SIGNATURE_LEVELS, Site
 from rankguard._text import printable, short_site
 
 _REMEMBERED_CALLS = 32
+_MOST_SITES = 8
 
 
 class _Pairing(NamedTuple):
@@ -74,6 +76,19 @@ class CrossingWatch:
                         return None if _is_of_branches(crossing) else crossing
         history.append(now)
         return None
+
+
+def sites_of(calls: CallsByRank, group: Group) -> dict[int, bytes]:
+    """For `CrossingWatch.see`: each signature, by the first group rank that has it.
+
+    It is empty if the lines agree, or if no rank looks for a crossing.
+    """
+    firsts = sorted((min(ranks), call.stack) for call, ranks in calls.items() if call.stack)
+    by_stack = {stack: rank for rank, stack in reversed(firsts)}
+    if len(by_stack) < 2 or not any(call.may_cross for call in calls):
+        return {}
+    kept = sorted(by_stack, key=by_stack.__getitem__)[:_MOST_SITES]
+    return {group.global_ranks.index(by_stack[stack]): bytes.fromhex(stack) for stack in kept}
 
 
 def _root(signature: bytes) -> bytes:

@@ -8,7 +8,7 @@ from rankguard._finding import Problem
 from rankguard._text import first_few
 
 if TYPE_CHECKING:
-    from rankguard._audit.answers import Tags
+    from rankguard._checks.tags import Tags
     from rankguard._journal.plan import Plan
 
 

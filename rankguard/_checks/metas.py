@@ -9,7 +9,7 @@ from rankguard._journal.meta import TensorMeta, squeezed
 from rankguard._text import first_few
 
 if TYPE_CHECKING:
-    from rankguard._audit.answers import Tags
+    from rankguard._checks.tags import Tags
     from rankguard._journal.plan import Plan
 
 Difference = tuple[int, TensorMeta, TensorMeta]

@@ -1,178 +1,175 @@
-"""Whether the ranks' calls of one number are one call."""
+"""Pairing: whether the ranks' calls of one number are one call. It reads no data."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+import dataclasses
+import marshal
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
-from rankguard._call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
-from rankguard._description import CallsByRank, Description
-from rankguard._finding import Problem, Severity
-from rankguard._journal.meta import squeezed
-from rankguard._reporting.call_table import JOIN_ADVICE, call_rows
+from rankguard import _reasons as reasons
+from rankguard._call import ALL_PATTERNS
+from rankguard._checks.crossing import CrossingWatch, crossing_problem, sites_of
+from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
+from rankguard._checks.outcomes import Outcomes
+from rankguard._checks.parting import Partings
+from rankguard._description import CallsByRank, Description, Launched, decode_description
+from rankguard._exchange.budget import FindingAllowance
+from rankguard._exchange.check import Check, Skip, Value, Values
+from rankguard._finding import Problem
+from rankguard._journal.group import GroupState
+from rankguard._journal.templates import Template
+from rankguard._journal.trace import PAIRING
 
-_BYTES = ("uint8", "int8")
-_SAME_ORDER = "Every rank must make the same collectives in the same order."
-
-
-class Mismatch(NamedTuple):
-    kind: str
-    severity: Severity
-    what: str  # How the calls differ.
-    remedy: str
-    blocks: bool = False  # The call may never complete.
-
-    @property
-    def cannot_complete(self) -> bool:
-        return self in (_PATTERN, _ROOT)
-
-    @property
-    def ends_pairing(self) -> bool:
-        """Whether later calls are likely to differ only because of this one."""
-        return self.blocks and self.kind == "call_mismatch"
+_AFTER_MISMATCH = Skip(reasons.AFTER_MISMATCH, is_final=True)
 
 
-_PATTERN = Mismatch(
-    "call_mismatch",
-    "error",
-    "are different collectives, so the job cannot go on",
-    f"{_SAME_ORDER} Some rank took another branch or ran a loop once more: decide that on one"
-    " rank, and broadcast the decision.",
-    blocks=True,
-)
-_BARRIER_AS_SUM = Mismatch(
-    "call_mismatch",
-    "warning",
-    "are a barrier and a sum of one float, which NCCL runs as one call",
-    "The ranks in the barrier add nothing to the sum. If that is not meant, some rank took another"
-    " branch or ran a loop once more.",
-)
-_ROOT = Mismatch(
-    "call_mismatch",
-    "error",
-    "have different roots",
-    "Give the same `src` or `dst` on every rank. It is a global rank.",
-    blocks=True,
-)
-_SIZE = Mismatch(
-    "call_mismatch",
-    "error",
-    "differ in size",
-    f"{_SAME_ORDER} If these lines are not meant to meet, some rank skipped or added a call. If"
-    " they are, pad to one size, or exchange the sizes first.",
-    blocks=True,
-)
-_REDUCE_OP = Mismatch(
-    "call_mismatch", "error", "have different reduce ops", "Give the same `op` on every rank."
-)
-_DTYPE = Mismatch(
-    "dtype_mismatch",
-    "error",
-    "have different dtypes, so each rank misreads the others' bytes",
-    "Convert to one dtype on all ranks before the call, as in `x.to(torch.float32)`.",
-)
-_SHAPE = Mismatch(
-    "shape_mismatch",
-    "warning",
-    "have one size but different shapes",
-    "The elements are read in another layout. Use one shape on all ranks.",
-)
-_LABEL = Mismatch(
-    "label_mismatch",
-    "error",
-    "have different labels",
-    "The program's ranks make these calls in different orders. Give them one order: loop over"
-    " `sorted(keys)`, with the same keys on every rank.",
-)
-_MODULE = Mismatch(
-    "label_mismatch",
-    "error",
-    "belong to different FSDP modules or parameters",
-    "Every rank must run the same sharded modules in the same order, and give gradients to the"
-    " same parameters.",
-)
+class Pairing(Check[Template]):
+    """A result is a mismatch or None, and the ranks' lines if those differ."""
+
+    name = PAIRING
+    needs_all_ranks = False  # Two ranks' calls can show a mismatch.
+
+    def __init__(self, state: GroupState, outcomes: Outcomes) -> None:
+        self._state, self._outcomes = state, outcomes
+        self._crossings = CrossingWatch()
+        self._has_parted = False
+        self.reported = 0  # The last call that has had a finding which blocks it.
+        # A call that the program may be stuck in, and whether it is sure not to complete.
+        self.mismatched: tuple[Launched, bool] | None = None
+        # These serve on the collector.
+        self.partings = Partings()
+        self._allowance = FindingAllowance(state.group.size)
+        self._last_verdict: tuple[int, Any, Skip] | None = None  # A number, its result, the rest's.
+
+    def read(self, event: Template, in_full: bool) -> Value:
+        return event.value
+
+    def is_urgent(self, data: bytes, other: bytes) -> bool:
+        calls = frozenset(map(_description_in, (data, other)))
+        return self._last_verdict is None and _ends_pairing(calls)
+
+    def compare(self, values: Values) -> Mapping[int, Any]:
+        if len(values.distinct) == 1 and not (values.missing or self._last_verdict):
+            if (call := _description_in(values.distinct[0][0])).pattern:
+                self.partings.see_agreement(call.stack)
+            return {}
+        calls = {_description_in(data): ranks for data, ranks in values.distinct}
+        result = self._result_for(values, calls)
+        return {} if result is None else {r: result for ranks in calls.values() for r in ranks}
+
+    def on_pass(self, number: int, event: Template) -> None:
+        if event.tally is not None:
+            event.tally.verified += 1
+
+    def on_result(self, number: int, event: Template, result: Any) -> None:
+        found, sites = result
+        self.on_pass(number, event)
+        if found is not None:
+            mismatch, problem, speaker = found
+            group = self._state.group
+            logs = speaker == group.global_ranks[group.rank]
+            self.on_mismatch(number, event.call, Mismatch(*mismatch), Problem(*problem), logs)
+        if sites and event.call.may_cross and self._state.origin_for(number) is not None:
+            self._look_for_a_crossing(number, event, sites)
+
+    def on_skip(self, number: int, event: Template, skip: Skip) -> None:
+        state = self._state
+        if event.tally is not None:
+            event.tally.skipped[skip.reason] += 1
+        if skip.reason == reasons.INACTIVE:
+            # A call with slots has its own warning, and rankguard's functions need no guard.
+            if event.tally is not None and state.refusal != skip.reason:
+                state.explanation = skip.explanation
+                self._outcomes.warn_inactive(event.call.op, event.site, state)
+                state.refuse(skip.reason, skip.explanation)
+        elif skip.is_final:
+            self._stop_after(number - 1, skip)
+
+    def on_mismatch(
+        self, number: int, call: Description, mismatch: Mismatch, problem: Problem, logs: bool
+    ) -> None:
+        """Report it, unless that has been done: the collector and an inquiry may both find it."""
+        if mismatch.blocks:
+            if number == self.reported or self._has_parted:
+                return
+            self.reported = number
+        stands = self.report(number, call, problem, logs)
+        if stands and mismatch.blocks:
+            self.mismatched = Launched(number, call), mismatch.cannot_complete
+        if mismatch.ends_pairing:
+            self._stop_after(number, _AFTER_MISMATCH)
+            self._state.slip_at(number + 1)
+            if stands:  # Any hang from here on has been explained.
+                self._has_parted, self._state.trace.last_calls = True, None
+
+    def report(self, number: int, call: Description, problem: Problem, logs: bool) -> bool:
+        """Make a finding about one of this rank's calls. Returns whether it stands."""
+        site, sequence, context = self._state.source_of(number, call)
+        return self._outcomes.report(problem, call.op, site, self._state, sequence, context, logs)
+
+    def _stop_after(self, number: int, skip: Skip) -> None:
+        if self.end is None or number < self.end[0]:
+            self.end = self._state.trace.paired_until = number, skip
+            self._state.trace.refuse(skip.reason)
+
+    def _result_for(self, values: Values, calls: CallsByRank) -> Any:
+        """The same for all ranks. None passes the call, or if ranks are missing, waits for them."""
+        number = values.number
+        if self._last_verdict is not None and number >= self._last_verdict[0]:
+            return self._last_verdict[1 if number == self._last_verdict[0] else 2]
+        if _ends_pairing(frozenset(calls)):
+            self._last_verdict = number, *self._verdict_that_ends_pairing(values, calls)
+            return self._last_verdict[1]
+        if not values.is_complete:
+            return None
+        self.partings.see(number, calls)
+        sites = sites_of(calls, self._state.group)
+        if (mismatch := _mismatch_in(frozenset(calls))) is None:
+            if values.missing:
+                return Skip(reasons.PEER_HAS_NO_VALUE)
+            if not all(call.pattern for call in calls):
+                return Skip(reasons.PEER_UNKNOWN)
+            return (None, sites) if sites else None
+        if any(call.is_unsure for call in calls):
+            return Skip(reasons.UNSURE_NUMBERS)
+        if not self._allowance.spend(values.round):
+            return Skip(reasons.DISAGREEMENT)
+        return _as_plain(mismatch, mismatch_problem(mismatch, calls), calls), sites
+
+    def _verdict_that_ends_pairing(self, values: Values, calls: CallsByRank) -> tuple[Any, Skip]:
+        if len({call.key for call in calls}) > 1:  # The ranks began to count at different calls.
+            return (skip := Skip(reasons.OUT_OF_STEP, is_final=True)), skip
+        if any(call.is_unsure for call in calls):  # If the ranks are stuck, an inquiry will tell.
+            return (skip := Skip(reasons.UNSURE_NUMBERS, is_final=True)), skip
+        mismatch = _mismatch_in(frozenset(calls))
+        assert mismatch is not None
+        parting = self.partings.describe(before=values.number)
+        problem = mismatch_problem(mismatch, calls, values.missing, parting)
+        return (_as_plain(mismatch, problem, calls), {}), _AFTER_MISMATCH
+
+    def _look_for_a_crossing(self, number: int, event: Template, sites: dict[int, bytes]) -> None:
+        if event.plan is not None and not event.plan.senders:  # This rank receives nothing.
+            return
+        pattern = ALL_PATTERNS[event.call.pattern]
+        if crossing := self._crossings.see(pattern, event.site, number, sites):
+            problem = crossing_problem(self._state.group, crossing)
+            self.report(number, event.call, problem, logs=True)
 
 
-def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mismatch | None:
-    """The gravest way in which `calls` differ, if no correct program's would.
-
-    What the tags of a completed call will show is left to them, unless the job `has_stopped`.
-    """
-    known = [call for call in calls if call.pattern]
-
-    def differ(field: Callable[[Description], object], unknown: object = None) -> bool:
-        return len({field(call) for call in known} - {unknown}) > 1
-
-    if len(known) < 2:
-        return None
-    if differ(lambda call: call.pattern):
-        return _BARRIER_AS_SUM if all(map(_is_sum_of_one_float, known)) else _PATTERN
-    if differ(lambda call: call.root):
-        return _ROOT
-    pattern = ALL_PATTERNS[known[0].pattern]
-    is_empty = all(call.nbytes == 0 for call in known)  # Then nothing can be misread.
-    has_dtypes = differ(lambda call: call.dtype, "") and not is_empty
-    if has_stopped or not known[0].sizes_are_tagged:
-        if differ(lambda call: call.nbytes):
-            is_one_count = not differ(lambda c: c.shape if c.elements is None else c.elements)
-            return _DTYPE._replace(blocks=True) if has_dtypes and is_one_count else _SIZE
-        if _uneven_split(known):
-            return _SIZE
-    if differ(lambda call: call.reduce_op, "") and not is_empty:
-        return _REDUCE_OP
-    if pattern.has_slots:
-        return None
-    if has_dtypes and pattern is not BROADCAST:
-        return _DTYPE
-    if differ(lambda call: call.label):
-        return _LABEL
-    # A rank may stand in for FSDP with calls of its own, so a missing name is no mismatch.
-    if differ(lambda call: call.module, ""):
-        return _MODULE
-    if pattern is BROADCAST:  # It only copies bytes, and a program may mean to reinterpret them.
-        typed = differ(lambda call: "" if call.dtype in _BYTES else call.dtype, "")
-        return _DTYPE._replace(severity="warning") if typed and not is_empty else None
-    return _SHAPE if differ(lambda call: _layout(call.shape)) else None
+def _as_plain(mismatch: Mismatch, problem: Problem, calls: CallsByRank) -> tuple[Any, ...]:
+    """With the rank that logs it."""
+    return tuple(mismatch), dataclasses.astuple(problem), min(map(min, calls.values()))
 
 
-def mismatch_problem(
-    mismatch: Mismatch, calls: CallsByRank, absent: Sequence[int] = (), parting: str = ""
-) -> Problem:
-    """`absent` are the members that are not known to have made the call."""
-    lines = [f"the ranks' calls {mismatch.what}:", *call_rows(calls, absent)]
-    if mismatch is _SIZE and (split := _uneven_split(calls)):
-        sender, receiver, sent, expected = split
-        lines.append(
-            f"rank {calls[sender][0]} sends {sent:,} bytes to rank {calls[receiver][0]},"
-            f" which expects {expected:,}"
-        )
-    remedy = mismatch.remedy
-    if mismatch.ends_pairing:
-        lines += [parting] * bool(parting)
-        if len({call.by_ddp for call in calls}) > 1:
-            remedy += f"\n{JOIN_ADVICE}"
-    return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)
+def _ends_pairing(calls: frozenset[Description]) -> bool:
+    mismatch = _mismatch_in(calls)
+    return len({call.key for call in calls}) > 1 or bool(mismatch and mismatch.ends_pairing)
 
 
-def _layout(shape: str) -> tuple[str, ...] | None:
-    """None for a shape that is flat, since that is how any other may be passed."""
-    sizes = squeezed(shape)
-    return sizes if len(sizes) > 1 and "0" not in sizes else None
+def _description_in(data: bytes) -> Description:
+    return decode_description(marshal.loads(data))
 
 
-def _is_sum_of_one_float(call: Description) -> bool:
-    is_sum = call.pattern == ALL_REDUCE.name and call.reduce_op in ("SUM", "")
-    return call.runs_as_sum or (is_sum and (call.elements, call.dtype) == (1, "float32"))
-
-
-def _uneven_split(calls: Iterable[Description]) -> tuple[Description, Description, int, int] | None:
-    """An all-to-all's sender and receiver that disagree, and the bytes that each has in mind."""
-    splits: Mapping[Description, tuple[int, Sequence[int], Sequence[int]]] = {
-        call: call.splits for call in calls if call.splits
-    }
-    for sender, receiver in itertools.permutations(splits, 2):
-        (source, sent, _), (target, _, expected) = splits[sender], splits[receiver]
-        if sent[target] != expected[source]:
-            return sender, receiver, sent[target], expected[source]
-    return None
+_mismatch_in = lru_cache(maxsize=256)(compare_calls)

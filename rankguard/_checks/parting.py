@@ -54,5 +54,5 @@ class Partings:
         if len(self._first) == _MOST_PARTINGS:
             branches = (stacks for stacks in self._first if self._shared.isdisjoint(stacks))
             del self._first[next(branches, list(self._first)[-1])]
-        if len(self._users) > _MOST_STACKS:
-            self._users.clear()
+        while len(self._users) > _MOST_STACKS:
+            del self._users[next(iter(self._users))]

@@ -12,7 +12,7 @@ from rankguard._checks.strides import blame_strides
 from rankguard._finding import Problem, Verdict
 
 if TYPE_CHECKING:
-    from rankguard._audit.answers import Tags
+    from rankguard._checks.tags import Tags
     from rankguard._journal.plan import Plan
 
 SAMPLED_OPS = ("SUM", "AVG", "MIN", "MAX")

@@ -14,7 +14,7 @@ from rankguard._finding import Problem
 from rankguard._text import byte_size, first_few
 
 if TYPE_CHECKING:
-    from rankguard._audit.answers import Tags
+    from rankguard._checks.tags import Tags
     from rankguard._journal.plan import Plan
 
 # A chunk, as its sender and the rank that it was meant for.

@@ -5,14 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankguard import _reasons as reasons
-from rankguard._audit.answers import Answer, Balanced, Failure, Tags
 from rankguard._checks.aliasing import aliased_output
 from rankguard._checks.labels import check_labels
 from rankguard._checks.metas import check_metas
 from rankguard._checks.reduction import check_reduction
 from rankguard._checks.slots import check_own_slot, check_slots
+from rankguard._checks.tags import Tags
+from rankguard._exchange.check import Skip
 from rankguard._finding import Verdict
 from rankguard._journal.plan import Plan
+
+
+class Passed:
+    """The members' summaries pass, which proves every slot on every rank."""
+
+
+PASSED = Passed()
+Answer = Passed | Tags | Skip
 
 _SOUND = {alike: Verdict(indistinguishable=alike) for alike in (False, True)}
 
@@ -25,14 +34,14 @@ def judge(
     `origin` is the group's. If the senders have another, their tags may be of another call, so
     they count only if they account for all of this one's data.
     """
-    if isinstance(answer, Balanced):
+    if isinstance(answer, Passed):
         assert sent is not None
         return _SOUND[_is_one_digest(held + sent)]
     if isinstance(answer, Tags):
         verdict = _judge_by_tags(plan, answer, held)
         if (origin is not None and answer.origin == origin) or _identifies_the_call(verdict):
             return verdict
-        answer = Failure(reasons.UNSURE_NUMBERS)
+        answer = Skip(reasons.UNSURE_NUMBERS)
     problem = check_own_slot(plan, sent, held) if sent else None
     return Verdict([problem] if problem else [], answer.reason)
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rankguard import _reasons as reasons
 from rankguard._call import BROADCAST
-from rankguard._deep.evidence import LATER, Comparison
+from rankguard._checks.evidence import Comparison
 from rankguard._deep.watched import Check, Ending, Watched
+from rankguard._exchange.check import LATER, Skip
 from rankguard._finding import Problem
 from rankguard._journal.record import Reading, peek
 from rankguard._reporting.call_table import rank_list
@@ -59,12 +61,15 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
     tensors = {rank: _Held(*value) for rank, value in values.items()}
     root = next((rank for rank, held in tensors.items() if held.is_root), None)
     if root is None:
-        return {}
+        return dict.fromkeys(values, Skip(reasons.PEER_HAS_NO_VALUE))
     sent = tensors[root]
     alike = {rank: held for rank, held in tensors.items() if held.kind == sent.kind}
     wrong = [rank for rank, held in alike.items() if held.digest != sent.digest]
     strided = [rank for rank in (root, *wrong) if not tensors[rank].is_contiguous]
-    return dict.fromkeys(wrong, (root, rank_list(wrong), strided and rank_list(strided)))
+    results: dict[int, Any] = dict.fromkeys(tensors.keys() - alike, Skip(reasons.UNLIKE_DIGESTS))
+    if wrong:
+        results |= dict.fromkeys(wrong, (root, rank_list(wrong), strided and rank_list(strided)))
+    return results
 
 
 def _problem(result: tuple[int, str, str]) -> Problem:
@@ -83,4 +88,4 @@ def _problem(result: tuple[int, str, str]) -> Problem:
     return Problem("content_mismatch", "error", detail, remedy)
 
 
-COMPARISON = Comparison("broadcast", _compare, needs_everyone=False)
+COMPARISON = Comparison("broadcasts", _compare, needs_all_ranks=False)

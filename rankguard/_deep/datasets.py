@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import Counter
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,21 +12,25 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rankguard._deep.evidence import Comparison, Evidence, ranks_by_value
+from rankguard._checks.evidence import Comparison, Evidence, ranks_by_value
 from rankguard._deep.isolation import run_isolated
 from rankguard._deep.items import Field, digest_fields
 from rankguard._deep.listings import Listing, listings_of
+from rankguard._exchange.check import LATER
 from rankguard._finding import Problem
+from rankguard._intercept.backward import context_of_call
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.sites import find_site
 from rankguard._journal.group import GroupState
 from rankguard._reporting.call_table import MOST_ROWS, rank_list
 from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._site import Site
 from rankguard._text import plural, printable
 
 T = TypeVar("T")
 
 _SECONDS = 5.0
+_MOST_STACKS = 256
 _REMEDY = (
     "Each rank takes its own indices, so some items are used twice and some never. Build the same"
     " dataset on every rank: sort what comes from `os.listdir`, `glob` or a set, and shuffle or"
@@ -47,7 +51,7 @@ class Samplers:
 
     def __init__(self, world: Callable[[], GroupState | None]) -> None:
         self._world = world
-        self._made: Counter[bytes] = Counter()
+        self._stacks: set[bytes] = set()
         self._slow: set[bytes] = set()  # The stacks whose items did not come in time.
         self._unread = WeakIdKeyDictionary()
 
@@ -59,9 +63,8 @@ class Samplers:
     def _making(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
         with log_internal_errors:
-            site = find_site()
-            self._made[site.signature] += 1
-            self._unread[sampler] = site, (site.signature, self._made[site.signature])
+            if (world := self._world()) is not None:
+                self._take_a_number(sampler, world, find_site())
             # A dataset may be sorted until its first use, but a subclass may not show us that.
             kind = type(sampler)
             if _owner(kind, "__init__") is DistributedSampler is not _owner(kind, "__iter__"):
@@ -81,18 +84,33 @@ class Samplers:
             self._submit(sampler)
         return indices
 
-    def _submit(self, sampler: Any) -> None:
-        world = self._world()
-        if world is None or sampler not in self._unread:
+    def _take_a_number(self, sampler: Any, world: GroupState, site: Site) -> None:
+        """Its value is read later, at its first use."""
+        if site.signature not in self._stacks and len(self._stacks) >= _MOST_STACKS:
             return
-        site, subject = self._unread.pop(sampler)
-        shard, shards = int(sampler.rank), int(sampler.num_replicas)
-        if 1 < shards <= world.group.size:
-            dataset, length = sampler.dataset, len(sampler.dataset)
-            fields = self._read(dataset, length, site.signature)
-            value = tuple(_Dataset(shard, shards, length, fields, listings_of(dataset, length)))
-            op = "DistributedSampler"
-            world.submit(Evidence(COMPARISON, subject, lambda: value, _problem, op, site))
+        self._stacks.add(site.signature)
+        values: list[Any] = []
+        read = partial(_value_of, weakref.ref(sampler), values)
+        evidence = Evidence(COMPARISON, read, _problem, "DistributedSampler", site, is_coming=False)
+        channel = world.channels.get(f"sampler {site.signature.hex()}")
+        evidence.submit(channel, number := channel.reached + 1)
+        channel.reached = number
+        self._unread[sampler] = evidence, values, world.group.size
+
+    def _submit(self, sampler: Any) -> None:
+        if sampler not in self._unread:
+            return
+        evidence, values, world_size = self._unread.pop(sampler)
+        evidence.context = context_of_call()
+        try:
+            shard, shards = int(sampler.rank), int(sampler.num_replicas)
+            if 1 < shards <= world_size:
+                dataset, length = sampler.dataset, len(sampler.dataset)
+                fields = self._read(dataset, length, evidence.site.signature)
+                listings = listings_of(dataset, length)
+                values.append(tuple(_Dataset(shard, shards, length, fields, listings)))
+        finally:
+            values.append(None)
 
     def _read(self, dataset: Any, length: int, stack: bytes) -> Any:
         if stack in self._slow:
@@ -102,6 +120,13 @@ class Samplers:
         if time.monotonic() - started >= _SECONDS:
             self._slow.add(stack)
         return fields or {}
+
+
+def _value_of(sampler: Callable[[], object], values: list[Any]) -> object:
+    is_alive = sampler() is not None  # First, since it may be read and dropped at any moment.
+    if values:
+        return values[0]
+    return LATER if is_alive else None
 
 
 def _owner(kind: type, method: str) -> type:
@@ -166,7 +191,9 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
 def _problem(result: tuple[list[tuple[str, int]], int, bool, list[str]]) -> Problem:
     rows, count, has_one_length, listings = result
     if has_one_length:
-        teams = " against ".join([ranks for ranks, _ in rows] + ["more"] * (count > len(rows)))
+        teams = " against ".join(ranks for ranks, _ in rows)
+        if count > len(rows):
+            teams += " against more"
         detail = (
             f"the ranks' datasets each have {plural(rows[0][1], 'item')}, but other items at the"
             f" same indices: {teams}"
@@ -179,4 +206,4 @@ def _problem(result: tuple[list[tuple[str, int]], int, bool, list[str]]) -> Prob
     return Problem("dataset_mismatch", "warning", detail, _REMEDY)
 
 
-COMPARISON = Comparison("dataset", _compare)
+COMPARISON = Comparison("datasets", _compare)

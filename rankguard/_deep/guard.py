@@ -29,7 +29,6 @@ from rankguard._call import (
 )
 from rankguard._context import unguarded
 from rankguard._deep.broadcasts import check_broadcast
-from rankguard._deep.crossed_reductions import CrossedReductions
 from rankguard._deep.datasets import Samplers
 from rankguard._deep.loop_order import LoopOrder
 from rankguard._deep.pending import PendingCalls
@@ -60,7 +59,7 @@ class DeepGuard:
         self._pending, self._patches = PendingCalls(), Patches()
         # Two threads may watch one Work. Neither may go on while the other still ends its checks.
         self._ending = threading.RLock()
-        self._loops, self._crossings, self._sums = LoopOrder(), CrossedReductions(), Sums()
+        self._loops, self._sums = LoopOrder(), Sums()
         try:
             install_tripwire_hooks(self._patches)
             Samplers(world).install(self._patches)
@@ -129,7 +128,7 @@ class DeepGuard:
             return []
         checks = [wire_outputs, check_writes] if watched.is_the_programs_to_await else []
         if pattern not in (SEND, RECEIVE):
-            checks += self._loops.check, self._crossings.check, self._sums.check, check_broadcast
+            checks += self._loops.check, self._sums.check, check_broadcast
         return [check(watched) for check in checks]
 
     def _launched(self, watched: Watched, work: Any) -> None:

@@ -15,9 +15,10 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from rankguard._cache import BoundedCache
 from rankguard._call import ALL_TO_ALL
+from rankguard._checks.evidence import Comparison, ranks_by_value
 from rankguard._context import current_label
-from rankguard._deep.evidence import Comparison, ranks_by_value
 from rankguard._deep.loops import Loop, loops_around
 from rankguard._deep.variables import Variables, variables_of
 from rankguard._deep.watched import Check, Watched
@@ -53,7 +54,7 @@ class _Run:
 
 class LoopOrder:
     def __init__(self) -> None:
-        self._runs: dict[tuple[str, int], _Run] = {}  # By loop and depth, since it may recurse.
+        self._runs = BoundedCache[_Run](_MOST_LOOPS)  # By loop and depth, since it may recurse.
 
     def check(self, watched: Watched) -> Check:
         site = watched.call.site
@@ -93,9 +94,7 @@ class LoopOrder:
         if run is not None and run.context == context and next(reversed(run.keys)) == key:
             return run
         if run is None or run.context != context or key in run.keys or len(run.keys) > _MOST_KEYS:
-            if len(self._runs) > _MOST_LOOPS:
-                self._runs.clear()
-            run = self._runs[name] = _Run(context, backward.passes)
+            run = self._runs.keep(name, _Run(context, backward.passes))
         run.keys[key] = None
         run.total = (run.total + _hash(key)) % (1 << 64)
         return run
@@ -142,4 +141,4 @@ def _problem(places: Mapping[str, str], result: tuple[str, list[tuple[str, str]]
     return Problem("label_mismatch", "warning", "\n".join(lines), _REMEDY)
 
 
-COMPARISON = Comparison("loop", _compare, needs_everyone=False)
+COMPARISON = Comparison("loops", _compare, needs_all_ranks=False)

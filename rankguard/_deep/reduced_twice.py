@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rankguard._call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
+from rankguard._checks.evidence import Comparison
 from rankguard._deep.averaging import result_is_averaged
-from rankguard._deep.evidence import LATER, Comparison
 from rankguard._deep.lineage import tensors_behind_the_call
 from rankguard._deep.watched import Check, Ending, Watched
+from rankguard._exchange.check import LATER
 from rankguard._finding import Problem
 from rankguard._intercept.backward import is_running_backward
 from rankguard._intercept.tensors import filled_bases, place_of, version_of
@@ -191,4 +192,4 @@ def _problem(totals: Sequence[_Sum], size: int, index: int) -> Problem:
     return Problem("reduced_twice", "warning", detail, _REMEDY)
 
 
-COMPARISON = Comparison("sum", _compare)
+COMPARISON = Comparison("sums", _compare)

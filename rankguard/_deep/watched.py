@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rankguard._call import Call, Chunks, Span, require_memory
-from rankguard._deep.evidence import Comparison, Evidence
+from rankguard._checks.evidence import Comparison, Evidence
 from rankguard._finding import Problem
 from rankguard._intercept.backward import context_of_call, program_thread
 from rankguard._intercept.tripwire import Tripwire
@@ -78,18 +78,26 @@ class Watched:
 
     def submit(
         self,
-        comparison: Comparison | None,
+        comparison: Comparison,
         read: Callable[[], Any],
         explain: Callable[[Any], Problem | None],
         is_coming: bool = True,
     ) -> Evidence:
-        """Hand evidence on this call to the audit."""
-        subject, call = (self.state.trace.key, self.number), self.call
-        origin = call.op.name, call.site, self.number
-        evidence = Evidence(comparison, subject, read, explain, *origin, is_coming, self.context)
+        """Hand evidence on this call to the audit. It must be done straight after the launch."""
+        evidence = self.evidence(comparison, read, explain, is_coming)
         if self.number:
-            self.state.submit(evidence)
+            evidence.submit(self.state.channels.calls, self.number)
         return evidence
+
+    def evidence(
+        self,
+        comparison: Comparison,
+        read: Callable[[], Any],
+        explain: Callable[[Any], Problem | None],
+        is_coming: bool = True,
+    ) -> Evidence:
+        place = self.call.op.name, self.call.site, self.number or None
+        return Evidence(comparison, read, explain, *place, is_coming, self.context)
 
     def report(self, problem: Problem, site: Site) -> None:
         """Make a finding that needs no other rank."""

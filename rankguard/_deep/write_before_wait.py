@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 
 from rankguard._call import ALL_REDUCE, BROADCAST, REDUCE, Call, span_of
-from rankguard._deep.evidence import LATER
+from rankguard._checks.evidence import Comparison
 from rankguard._deep.watched import Check, Ending, Watched
+from rankguard._exchange.check import LATER
 from rankguard._finding import Problem
 from rankguard._intercept.backward import is_in_custom_forward
 from rankguard._intercept.tensors import version_of
@@ -55,7 +56,12 @@ def check_writes(watched: Watched) -> Check:
             watched.report(problem, call.site)
     elif ending is Ending.AWAITED and sent:
         after = list(map(watched.digest, sent))
-        watched.submit(None, partial(_differ, before, after), lambda _: problem)
+        # Only the audit can wait for a device's digests. A channel of this rank alone takes them.
+        group = watched.state.group
+        channel = watched.state.channels.get(COMPARISON.name, (group.global_ranks[group.rank],))
+        evidence = watched.evidence(COMPARISON, partial(_differ, before, after), lambda _: problem)
+        evidence.submit(channel, number := channel.reached + 1)
+        channel.reached = number
 
 
 def _stays_the_same(tensor: torch.Tensor, watched: Watched) -> bool:
@@ -81,4 +87,11 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 def _differ(before: Sequence[Reading], after: Sequence[Reading]) -> object:
     old, new = list(map(peek, before)), list(map(peek, after))
-    return LATER if None in (*old, *new) else old != new or None
+    return LATER if None in (*old, *new) else old != new
+
+
+def _compare(values: Mapping[int, bool]) -> dict[int, bool]:
+    return {rank: True for rank, differs in values.items() if differs}
+
+
+COMPARISON = Comparison("writes", _compare)

@@ -58,6 +58,14 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
 
         return untraced(lambda *args, **kwargs: count(op, numbered, args[0], args, kwargs))
 
+    def telling(inner: Any) -> Any:
+        def message(*args: Any, **kwargs: Any) -> Any:
+            with log_internal_errors:
+                listener.raw_message(unwrapped(args[0]))
+            return inner(*args, **kwargs)
+
+        return untraced(message)
+
     def init_subclass(cls: type, /, **kwargs: Any) -> None:
         super(ProcessGroup, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
         watch_python_group(cls)
@@ -73,3 +81,6 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
             for name, op in _OP_OF_METHOD.items():
                 if hasattr(backend, name):
                     patches.replace(backend, name, counting(op, getattr(backend, name)))
+            for name in ("send", "recv", "recv_anysource"):
+                if hasattr(backend, name):
+                    patches.replace(backend, name, telling(getattr(backend, name)))

@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rankguard._context import holding
-from rankguard._intercept.listener import CallListener
+from rankguard._intercept.listener import CallListener, Captured
 from rankguard._intercept.patches import Patches
 from rankguard._intercept.runtime import untraced
 from rankguard._intercept.threads import polls
@@ -24,7 +25,8 @@ _GRAPHS = ("cuda", "CUDAGraph"), ("xpu", "XPUGraph"), ("accelerator", "Graph")
 # Inductor runs a graph once before capture, in a memory pool where it forbids tensors of ours.
 _warming_up = ContextVar("rankguard_warming_up", default=False)
 _xpu_is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
-_being_captured: set[int] = set()  # The graphs' ids.
+_being_captured: dict[int, Captured] = {}  # By the graph's id.
+_captured = WeakIdKeyDictionary()  # By the graph.
 
 
 def capturing_graph(device_type: str) -> bool:
@@ -37,6 +39,21 @@ def capturing_graph(device_type: str) -> bool:
 def capturing_anywhere(device_type: str) -> bool:
     """Whether to keep off the device. An allocation or query by any thread can spoil a capture."""
     return bool(_being_captured) or capturing_graph(device_type)
+
+
+def is_warming_up() -> bool:
+    """Whether the calls that `capturing_graph` tells of do run all the same."""
+    return _warming_up.get() and not _being_captured
+
+
+def is_any_graph_being_captured() -> bool:
+    return bool(_being_captured)
+
+
+def graph_being_captured() -> Captured | None:
+    """None if the capture was begun where we cannot see it, or if it may be any of several."""
+    graphs = list(_being_captured.values())
+    return graphs[0] if len(graphs) == 1 else None
 
 
 def is_external(stream: Any) -> bool:
@@ -61,7 +78,7 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
 
     def replaying(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
         with log_internal_errors:
-            listener.graph_replayed()
+            listener.graph_replayed(_captured.get(graph))
         return wrapped(*args, **kwargs)
 
     def patch_inductor(module: Any) -> None:
@@ -76,23 +93,27 @@ def install_device_hooks(patches: Patches, listener: CallListener) -> None:
             patches.wrap(graph, "capture_end", _ending_capture)
             patches.wrap(graph, "replay", replaying)
     patches.on_undo(_being_captured.clear)
+    patches.on_undo(_captured.clear)
     patches.when_imported("torch._inductor.cudagraph_trees", patch_inductor)
 
 
 def _beginning_capture(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
-    _being_captured.add(id(graph))
+    captured: Captured = {}
+    _being_captured[id(graph)] = captured
     try:
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
     except BaseException:
-        _being_captured.discard(id(graph))
+        _being_captured.pop(id(graph), None)
         raise
+    _captured[graph] = captured
+    return result
 
 
 def _ending_capture(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
     try:
         return wrapped(*args, **kwargs)
     finally:
-        _being_captured.discard(id(graph))
+        _being_captured.pop(id(graph), None)
 
 
 @contextmanager

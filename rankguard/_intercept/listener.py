@@ -11,6 +11,9 @@ from rankguard._call import Call, LayOut, Op
 from rankguard._intercept.launch import Launch
 from rankguard._site import Site
 
+# What the listener has noted of a graph's calls during its capture.
+Captured = dict[Any, Any]
+
 
 class CallListener(Protocol):
     @property
@@ -34,6 +37,9 @@ class CallListener(Protocol):
     def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
         """The program calls a backend itself. Its peers may make that call through the group."""
 
+    def raw_message(self, backend: Any) -> None:
+        """Likewise for a send or a receive."""
+
     def missed_call(self) -> None:
         """A call may have been launched without the listener's knowledge."""
 
@@ -54,7 +60,8 @@ class CallListener(Protocol):
 
     def device_synchronized(self) -> None: ...
 
-    def graph_replayed(self) -> None: ...
+    def graph_replayed(self, captured: Captured | None) -> None:
+        """`captured` is None if the graph's capture was not seen."""
 
 
 class GroupListener(Protocol):

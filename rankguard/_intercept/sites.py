@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from rankguard._cache import BoundedCache
 from rankguard._intercept.backward import backward_caller
 from rankguard._intercept.stacks import is_decorators, short_stack
 from rankguard._site import (
@@ -73,14 +74,12 @@ _MOST_CACHED_FRAMES = 1 << 17
 _MOST_CALLERS = 32  # Of the program's line. Recursion could otherwise make a site very large.
 
 # The code objects are kept so that their ids stay theirs.
-_cache: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
-_cached_frames = 0
-_is_programs: dict[tuple[str, str], bool] = {}  # By module and file.
+_cache = BoundedCache[tuple[Site, list[CodeType]]](_MOST_CACHED_FRAMES)
+_is_programs = BoundedCache[bool](_CACHE_SIZE)  # By module and file.
 
 
 def find_site(skipped: int = 0) -> Site:
     """The caller's site. To skip frames of our own saves time, and changes nothing."""
-    global _cached_frames
     key: list[int] = []
     starts, caller = [sys._getframe(skipped).f_back], backward_caller()
     if caller is not None:
@@ -91,12 +90,10 @@ def find_site(skipped: int = 0) -> Site:
             frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:
-        if len(_cache) >= _CACHE_SIZE or _cached_frames >= _MOST_CACHED_FRAMES:
-            _cache.clear()
-            _cached_frames = 0
         frames = [frame for start in starts for frame in frames_from(start)]
-        _cached_frames += len(frames)
-        cached = _cache[tuple(key)] = read_site(frames), [frame.f_code for frame in frames]
+        weight = max(len(frames), _MOST_CACHED_FRAMES // _CACHE_SIZE)
+        cached = read_site(frames), [frame.f_code for frame in frames]
+        _cache.keep(tuple(key), cached, weight)
     return cached[0]
 
 
@@ -122,10 +119,8 @@ def program_frames() -> list[FrameType]:
     for frame in frames_from(sys._getframe(1).f_back):
         source = module_of(frame), frame.f_code.co_filename
         if (is_programs := _is_programs.get(source)) is None:
-            if len(_is_programs) >= _CACHE_SIZE:
-                _is_programs.clear()
             is_programs = not (_is_plumbing(frame) or is_within(source[0], ("torch",)))
-            _is_programs[source] = is_programs
+            _is_programs.keep(source, is_programs)
         if is_programs:
             frames.append(frame)
     return frames

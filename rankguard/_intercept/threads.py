@@ -28,7 +28,7 @@ _BYSTANDERS = (
     "logging",
     "mlflow",
     "multiprocessing",
-    "rankguard._audit",
+    "rankguard._runtime",
     "rankguard._reporting.callbacks",
     "sentry_sdk",
     "tensorboard",

@@ -28,9 +28,9 @@ from rankguard._intercept.work import (
     raw_is_completed,
 )
 from rankguard._journal.group import GroupState
-from rankguard._journal.plan import Plan
 from rankguard._journal.readings import current_stream
 from rankguard._journal.record import Record
+from rankguard._journal.templates import Template
 from rankguard._journal.trace import Place
 from rankguard._journal.traffic import traffic
 from rankguard._overlap import extent_of, share_memory
@@ -51,7 +51,7 @@ class InFlight:
     call: Call
     tensors: Sequence[torch.Tensor] = ()  # What a call without slots writes.
     work: Any = None
-    plan: Plan | None = None
+    templates: tuple[Template, ...] = ()  # If its tensors have been looked at.
     record: Record | None = None
     is_counted: bool = False
     fuzz_tally: Tally | None = None  # Set when fuzz has a say in this call.
@@ -103,9 +103,8 @@ class InFlight:
     @property
     def has_future(self) -> bool:
         """Up to torch 2.9, NCCL has none for a list of unequal tensors, and to ask is a crash."""
-        if self.plan is None or not self.state.rules.has_futures:
-            return False
-        return not self.plan.is_ragged
+        plan = self.templates[0].plan if self.templates else None
+        return plan is not None and self.state.rules.has_futures and not plan.is_ragged
 
     @property
     def handle_is_held(self) -> bool:

@@ -1,24 +1,19 @@
-"""All that repeats from call to call, worked out once."""
+"""The part of a template that says which rank's data each slot of a call should hold."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from rankguard._call import Call, Group, Op, Parts, Route
-from rankguard._checks.aliasing import find_aliased_slots
-from rankguard._context import current_module
-from rankguard._intercept.backward import label_of_call
 from rankguard._intercept.rules import Rules
 from rankguard._journal.meta import TensorMeta, metas_of, shortened
 from rankguard._journal.samples import RECEIVERS, Precision, precisions_of
 from rankguard._reporting.ledger import Tally
 from rankguard._reporting.reporter import reporter
 from rankguard._site import Site
-
-_MOST_PLANS = 1024
-_MOST_SLOTS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +37,13 @@ class Plan:
     parts: int = 1  # The calls that its backend runs it as, which a peer may make one by one.
     is_ragged: bool = False  # Its chunks or slots differ in shape.
     on_device: bool = False  # Whether it is read there, by the device's digest.
+    # The checks keep here what they work out once for each plan.
+    derived: dict[str, Any] = field(default_factory=dict, init=False)
 
     @cached_property
-    def form(self) -> tuple[str, int]:
-        """Where this differs between ranks, their numbers may have slipped."""
-        return self.route.pattern.name, self.parts
+    def form(self) -> tuple[int, int]:
+        """Where this differs between ranks, their calls of one number are not one call."""
+        return self.route.root, self.parts
 
     @cached_property
     def senders(self) -> range:
@@ -83,33 +80,7 @@ class Plan:
         return 400 + 8 * (values or len(self.input_metas) + len(self.slot_metas))
 
 
-class Plans:
-    """A bounded cache of one group's plans."""
-
-    def __init__(self, group: Group, rules: Rules) -> None:
-        self._group, self._rules = group, rules
-        self._capacity = max(min(_MOST_PLANS, _MOST_SLOTS // max(group.size, 1)), 16)
-        self._plans: dict[Hashable, Plan] = {}
-
-    def plan_for(self, call: Call, inputs: Parts) -> Plan:
-        label, module, outputs = label_of_call(), current_module.get(), call.outputs
-        aliased = None if call.route.pattern.reduces else find_aliased_slots(outputs)
-        key: list[Hashable] = [call.site, call.op.name, call.route, call.reduce_op, label, module]
-        for chunks in (*inputs, *outputs):
-            if chunks.packed:
-                key += chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else chunks.shapes
-            else:
-                key += *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], chunks.shapes
-        plan = self._plans.get(frozen := (*key, len(inputs), aliased, call.on_device))
-        if plan is None:
-            if len(self._plans) >= self._capacity:
-                self._plans.clear()
-            plan = _make_plan(call, inputs, self._group, self._rules, label, module, aliased)
-            self._plans[frozen] = plan
-        return plan
-
-
-def _make_plan(
+def make_plan(
     call: Call,
     inputs: Parts,
     group: Group,
@@ -121,9 +92,8 @@ def _make_plan(
     pattern = call.route.pattern
     input_metas, slot_metas = metas_of(inputs), metas_of(call.outputs)
     strided_inputs = strided_slots = tuple[int, ...]()
-    if (
-        pattern.dealt or pattern.reduces or rules.on_stream
-    ):  # Gloo respects the strides of a gather.
+    # Gloo respects the strides of a gather.
+    if pattern.dealt or pattern.reduces or rules.on_stream:
         strided_inputs, strided_slots = _strided(inputs), _strided(call.outputs)
     if pattern.reduces:
         # Every rank gives the same shapes, so one chunk can stand for them all.

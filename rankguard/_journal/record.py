@@ -1,19 +1,17 @@
-"""One call, from its launch to its verdict."""
+"""One call with slots, from its launch to its verdict."""
 
 from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 from rankguard._bell import Bell
+from rankguard._call import SCATTER
 from rankguard._chaos.selection import UNSEEN
 from rankguard._finding import Finding
+from rankguard._journal.plan import Plan
 from rankguard._reporting.ledger import next_serial
-
-if TYPE_CHECKING:
-    from rankguard._audit.answers import Answer
-    from rankguard._journal.plan import Plan
 
 
 class Download(Protocol):
@@ -53,7 +51,7 @@ class Record:
     held: Reading | None = None
     context: str = ""  # The program's log context at the launch.
     state: State = State.IN_FLIGHT
-    answer: Answer | None = None
+    answer: Any = None  # From the collector, as `_checks/verdict.py` takes it.
     waiter: Bell | None = None  # The audit rings it once `answer` is set.
     # The program was free to write to the output from another stream before the device read it.
     is_read_late: bool = False
@@ -70,6 +68,11 @@ class Record:
     def has_arrived(self) -> bool:
         """Whether the senders' bytes are here, which proves that they have launched the call."""
         return self.plan.receives_bytes and peek(self.held) is not None
+
+    @property
+    def shows_all_came(self) -> bool:
+        """Whether it proves that every member has launched the call, and so has started."""
+        return self.has_arrived and self.plan.route.pattern is not SCATTER
 
     @property
     def awaits_download(self) -> bool:

@@ -35,6 +35,9 @@ class Stats:
     unpaired: dict[str, int] = field(default_factory=dict)
     errors: int = 0  # Findings, with their repeats.
     warnings: int = 0
+    # The values of the other checks across ranks: by check, and by why they were not compared.
+    compared: dict[str, int] = field(default_factory=dict)
+    not_compared: dict[str, int] = field(default_factory=dict)
 
     def as_metrics(self) -> dict[str, int]:
         """Each field as one number, such as `"rankguard/verified"`. The names never vary."""
@@ -79,6 +82,7 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self.tallies: dict[Place, Tally] = {}
+        self.checks: dict[str, Tally] = {}
         self.entries: dict[tuple[object, ...], Entry] = {}
         self._groups: set[str] = set()
         self._earliest: list[tuple[int, Finding]] = []
@@ -96,9 +100,12 @@ class Ledger:
             tally = self.tallies.setdefault(place, Tally())
         return tally
 
+    def tally_of_check(self, name: str) -> Tally:
+        return self.checks.get(name) or self.checks.setdefault(name, Tally())
+
     def close_pending(self, reason: str) -> None:
         """Count each call that has no verdict with `reason`. None will get one now."""
-        for tally in list(self.tallies.values()):
+        for tally in [*self.tallies.values(), *self.checks.values()]:
             if pending := tally.counts()[1][reasons.PENDING]:
                 tally.skipped[reason] += pending
 
@@ -140,7 +147,7 @@ class Ledger:
         return [finding for _, finding in kept]
 
     def stats(self) -> Stats:
-        places = list(self.tallies.items())
+        places, checks = list(self.tallies.items()), list(self.checks.items())
         tallies = [tally for place, tally in places if place[3] not in PAIRED_OPS]
         chaos = sum((Counter(dict(tally.chaos)) for tally in tallies), Counter[str]())
         verified, unverified = _totals(tallies)
@@ -159,6 +166,8 @@ class Ledger:
             ignored=found["ignored"],
             errors=found["error"],
             warnings=found["warning"],
+            compared={name: tally.verified for name, tally in checks if tally.verified},
+            not_compared=_totals([tally for _, tally in checks])[1],
         )
 
     def _replace(self, old: Finding, new: Finding) -> None:

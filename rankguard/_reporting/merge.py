@@ -68,6 +68,8 @@ class MergedReport:
     ignored: list[MergedFinding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     pairing: list[Pairing] = field(default_factory=list)
+    compared: Counter[str] = field(default_factory=Counter)  # By check, as in `Stats`.
+    not_compared: Counter[str] = field(default_factory=Counter)
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
     crashed_ranks: list[int] = field(default_factory=list)
@@ -97,7 +99,7 @@ class MergedReport:
     @property
     def is_empty(self) -> bool:
         """Whether nothing was checked."""
-        return not (self.verified or self.paired)
+        return not (self.verified or self.paired or self.compared)
 
     def as_dict(self) -> Record:
         return {
@@ -107,6 +109,8 @@ class MergedReport:
             "unverified": self.unverified,
             "paired": self.paired,
             "unpaired": self.unpaired,
+            "compared": self.compared,
+            "not_compared": self.not_compared,
             "findings": [finding.as_dict() for finding in self.findings],
             "ignored": [finding.as_dict() for finding in self.ignored],
             "coverage": [place.as_dict() for place in self.coverage],
@@ -153,12 +157,16 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
             place = pairing.setdefault(key, Pairing(*key, str(record.get("source") or "")))
             place.paired += record["paired"]
             place.unpaired.update(record["unpaired"])
+        for record in report.checks:
+            merged.compared[record["name"]] += record["compared"]
+            merged.not_compared.update(record["not_compared"])
     for record in find_mismatches(unfinished):
         if _call_of(record) not in found_at:
             _add_finding(findings, record, ignore)
 
     for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
+    merged.compared, merged.not_compared = +merged.compared, +merged.not_compared  # No zeros.
     merged.coverage = sorted(coverage.values(), key=_place_order)
     merged.pairing = sorted(pairing.values(), key=_place_order)
     merged.missing_ranks, merged.crashed_ranks = _missing_ranks(headers), sorted(crashed)

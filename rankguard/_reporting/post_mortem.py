@@ -6,9 +6,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from rankguard._checks.stall import find_mismatch
 from rankguard._description import KILLED
 from rankguard._finding import Finding
+from rankguard._hangs.stall import find_mismatch
 from rankguard._reporting.call_table import source_of
 from rankguard._reporting.last_calls import job_of, read_position
 from rankguard._reporting.report_file import Record

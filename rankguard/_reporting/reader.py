@@ -61,6 +61,7 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "chaos": (dict, _NONE),
     },
     "pairing": {"site": (str,), "op": (str,), "paired": (int,), "unpaired": (dict,)},
+    "check": {"name": (str,), "compared": (int,), "not_compared": (dict,)},
     "summary": {},
 }
 _FIELDS["stall"] = _FIELDS["finding"]
@@ -79,6 +80,7 @@ class ProcessReport:
     findings: list[Record] = field(default_factory=list)
     counters: list[Record] = field(default_factory=list)
     pairings: list[Record] = field(default_factory=list)
+    checks: list[Record] = field(default_factory=list)
     ended: bool = False
     crashed: bool = False
     records: int = 0
@@ -217,6 +219,10 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
         if not _is_counts(record["unpaired"]):
             return False
         report.pairings.append(record)
+    elif kind == "check":
+        if not _is_counts(record["not_compared"]):
+            return False
+        report.checks.append(record)
     else:
         report.ended, report.crashed = True, bool(record.get("crashed"))
     return True

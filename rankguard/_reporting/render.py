@@ -11,7 +11,12 @@ from rankguard._finding import origin_lines
 from rankguard._reporting.gate import Outcome
 from rankguard._reporting.ledger import PERMUTED
 from rankguard._reporting.merge import MergedFinding, MergedReport
-from rankguard._reporting.summary import chaos_summary, pairing_summary, with_reasons
+from rankguard._reporting.summary import (
+    chaos_summary,
+    comparison_summary,
+    pairing_summary,
+    with_reasons,
+)
 from rankguard._text import first_few, indented, plural, printable, ranks_text, short_site
 
 RED, YELLOW, GREEN = "31", "33", "32"
@@ -60,6 +65,9 @@ def report_lines(report: MergedReport, outcome: Outcome) -> Iterator[Line]:
             if calls.unpaired:
                 counts = pairing_summary(calls.paired, calls.unpaired)
             yield f"  {short_site(calls.site)} {calls.op}: {counts}"
+        yield ""
+    if report.compared or report.not_compared:
+        yield f"Other checks: {comparison_summary(report.compared, report.not_compared)}"
         yield ""
     for finding in report.ignored:
         first = finding.first

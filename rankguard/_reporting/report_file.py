@@ -116,3 +116,6 @@ def _counter_records(ledger: Ledger) -> Iterator[Record]:
             "unverified": unverified,
             "chaos": dict(tally.chaos),
         }
+    for name, tally in list(ledger.checks.items()):
+        compared, skipped = tally.counts()
+        yield {"type": "check", "name": name, "compared": compared, "not_compared": skipped}

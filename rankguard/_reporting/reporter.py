@@ -30,7 +30,7 @@ from rankguard._version import VERSION
 _REFRESH_SECONDS = 30.0
 
 # In `unraised`, the key of an error that any group's next collective raises.
-PAIRING = object()
+ANY_GROUP = object()
 
 
 class Reporter:
@@ -46,8 +46,8 @@ class Reporter:
         self._lock = threading.RLock()
         self._identity: dict[str, Any] = {}
         self._file: ReportFile | None = None
-        self._calls = 0
-        self._refresh_at = 0.0
+        self._saved: Stats | None = None
+        self._started = self._refresh_at = 0.0
         self._ended = self.has_crashed = False
         self._summarised: Stats | None = None
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
@@ -76,7 +76,7 @@ class Reporter:
                 "python": platform.python_version(),
             },
         }
-        self._ended = False
+        self._ended, self._started = False, time.monotonic()
         self.save()
         self.callbacks.start()
 
@@ -107,15 +107,13 @@ class Reporter:
         tally = self.tally_for(group, site, op)
         tally.seen += 1
         tally.skipped[reason] += 1
-        self.tick()
         return tally
 
-    def tick(self) -> None:
-        """Call when a call has been counted. Early refreshes serve a job that is killed young."""
-        if self._file is not None:
-            self._calls += 1
-            if self._calls.bit_count() == 1 or time.monotonic() > self._refresh_at:
-                self.save()
+    def refresh(self) -> None:
+        """Save the counts if that is due. It is for the audit's thread, about once a second."""
+        is_due = self._file is not None and time.monotonic() >= self._refresh_at
+        if is_due and self.ledger.stats() != self._saved:
+            self.save()
 
     def save(self) -> None:
         folder = self.settings.report
@@ -130,8 +128,11 @@ class Reporter:
             summary = {"crashed": self.has_crashed} if self._ended else None
             failed, ledger = self.failed_wait, self.ledger
             entries = ledger.entries if failed is None else ledger.entries_with_error(failed)
+            self._saved = ledger.stats()
             self._file.refresh(list(entries.values()), ledger, self.stall, summary)
-            self._refresh_at = time.monotonic() + _REFRESH_SECONDS
+            # A job that is killed young still leaves its counts.
+            now = time.monotonic()
+            self._refresh_at = now + min((now - self._started) / 2, _REFRESH_SECONDS)
 
     def finding_for(
         self,

@@ -21,6 +21,15 @@ def pairing_summary(paired: int, unpaired: Mapping[str, int]) -> str:
     return f"{paired:,} paired, {with_reasons(unpaired, 'not paired')}"
 
 
+def comparison_summary(compared: Mapping[str, int], not_compared: Mapping[str, int]) -> str:
+    """As in `compared 8 sends, 2 sums; 1 not compared (1 tags did not arrive)`."""
+    counts = ", ".join(f"{count:,} {check}" for check, count in sorted(compared.items()))
+    parts = [f"compared {counts}"] if compared else []
+    if not_compared:
+        parts.append(with_reasons(not_compared, "not compared"))
+    return "; ".join(parts)
+
+
 def chaos_summary(permuted: int, left_alone: Mapping[str, int]) -> str:
     text = f"{permuted:,} permuted, {with_reasons(left_alone, 'left alone')}"
     return (
@@ -43,6 +52,8 @@ def print_summary(ledger: Ledger, rank: int, chaos: str) -> None:
     ]
     if stats.paired or stats.unpaired:
         parts.append(pairing_summary(stats.paired, stats.unpaired))
+    if stats.compared or stats.not_compared:
+        parts.append(comparison_summary(stats.compared, stats.not_compared))
     if found:
         parts.append("found " + ", ".join(f"{kind} x {n:,}" for kind, n in found.items()))
     if stats.ignored:

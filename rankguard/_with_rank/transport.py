@@ -57,7 +57,6 @@ def gather_tagged(
     tally = reporter.tally_for(group.name, find_site(), op)
     tally.seen += 1
     tally.verified += 1
-    reporter.tick()
     heads = bytes_of(slots[:, :head_bytes])
     envelopes = [unpack(heads[at : at + head_bytes]) for at in range(0, len(heads), head_bytes)]
     tensors = []

@@ -1,1 +1,0 @@
-"""What runs beside the program: ranks compare their records through the store."""

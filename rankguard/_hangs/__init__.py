@@ -1,0 +1,1 @@
+"""Notices a long wait, asks every rank where it is, and works out who waits for whom."""

@@ -1,0 +1,58 @@
+"""What the search for a hang asks of the process that it runs in. A simulation brings its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from rankguard._description import Launched, Position, Threads
+from rankguard._finding import Problem
+from rankguard._journal.group import GroupState
+
+
+class StallOutcomes(Protocol):
+    """What becomes of a stall."""
+
+    def open_stall(
+        self,
+        problem: Problem,
+        launched: Launched,
+        state: GroupState,
+        threads: Collection[int],
+        notice: str | None,
+    ) -> bool:
+        """Keep the `hang` that it would be until a wait of `threads` returns, and log any `notice`.
+
+        Returns whether it stands.
+        """
+
+    def give_hang(self, logs: bool, calls_back: bool) -> None:
+        """The open stall cannot end, or the process is about to. Do not keep its `hang` back."""
+
+    def close_stall(self, notice: str | None) -> None: ...
+
+    def give_up(self) -> None:
+        """The program's wait is hopeless. End the process, if the user wants that."""
+
+
+class Program(Protocol):
+    """What the audit can see of its own process, and of the others on its host."""
+
+    def stall_seconds(self, state: GroupState) -> float:
+        """How long a wait on that group may be before it is a stall."""
+
+    def last_calls(self) -> list[Launched]: ...
+
+    def threads(self, calls: Sequence[Launched]) -> Threads: ...
+
+    def waiting_since(self) -> dict[int, float]:
+        """For each thread that is in a wait which we hook: when that began. It is cheap.
+
+        Polling comes under `UNKNOWN_THREAD`.
+        """
+
+    def dead_neighbours(self) -> list[int]:
+        """The ranks on this host that have died. It is cheap."""
+
+    def neighbours(self) -> dict[int, Position]:
+        """The other ranks on this host, as their files show them."""

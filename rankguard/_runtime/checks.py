@@ -1,0 +1,56 @@
+"""The list of the checks across ranks, and each group's instances of them."""
+
+from __future__ import annotations
+
+from rankguard._call import PATTERNS
+from rankguard._checks import sends
+from rankguard._checks.delivery import Delivery
+from rankguard._checks.evidence import EvidenceCheck
+from rankguard._checks.outcomes import Outcomes
+from rankguard._checks.pairing import Pairing
+from rankguard._deep import broadcasts, datasets, loop_order, reduced_twice, write_before_wait
+from rankguard._exchange.exchange import Roles
+from rankguard._exchange.peers import Peers
+from rankguard._hangs.group import WatchedGroup
+from rankguard._journal.group import GroupState
+from rankguard._journal.record import Record
+
+# A collector needs all of them, even if its own rank is not in deep mode.
+COMPARISONS = (
+    sends.COMPARISON,
+    broadcasts.COMPARISON,
+    datasets.COMPARISON,
+    loop_order.COMPARISON,
+    reduced_twice.COMPARISON,
+    write_before_wait.COMPARISON,
+)
+
+
+class GroupChecks:
+    def __init__(self, state: GroupState, peers: Peers, outcomes: Outcomes) -> None:
+        self.state = state
+        pairing = Pairing(state, outcomes)
+        self.deliveries = [
+            Delivery(p, state, outcomes, peers.world_size) for p in PATTERNS.values()
+        ]
+        others = [EvidenceCheck(comparison, state, outcomes) for comparison in COMPARISONS]
+        # Pairing is first, so that the others know if the ranks' calls are not one call.
+        self.roles = Roles(state.channels, [pairing, *self.deliveries, *others], peers)
+        self.watched = WatchedGroup(state, pairing, self.roles.calls)
+
+    def records(self) -> list[Record]:
+        """Of the calls with slots that this rank or its peers are not done with."""
+        events = self.roles.calls.events
+        return [
+            r for check in self.deliveries for r in (*events(check.name).values(), *check.answered)
+        ]
+
+    def note_arrivals(self) -> None:
+        """Once all members have started, one that has not announced a guard never will."""
+        if not self.state.channels.all_started and any(r.shows_all_came for r in self.records()):
+            self.state.channels.all_started = True
+
+    def conclude_ready(self) -> None:
+        for check in self.deliveries:
+            if check.answered:
+                check.conclude_ready()
