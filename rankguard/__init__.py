@@ -3,11 +3,11 @@
 Importing this package switches the guard on. It never imports torch itself.
 """
 
-from rankguard._context import label, order_matters
 from rankguard._doctor import doctor
 from rankguard._doctor.results import DoctorReport
-from rankguard._finding import Finding, RankGuardError, RankOrderError
-from rankguard._reporting.ledger import Stats
+from rankguard._model.context import label, order_matters
+from rankguard._model.finding import Finding, RankGuardError, RankOrderError
+from rankguard._report.ledger import Stats
 from rankguard._runs.observations import observe
 from rankguard._switch import disable, enable, findings, flush, is_enabled, on_finding, stats
 from rankguard._switch import start_on_import as _start_on_import

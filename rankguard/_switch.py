@@ -12,19 +12,17 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankguard._exit import (
+from rankguard._base.exit import (
     after_other_threads,
     exit_with_failure,
     is_ending_in_failure,
     note_worker,
 )
-from rankguard._finding import Finding
-from rankguard._reporting import log
-from rankguard._reporting.callbacks import Callback
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.ledger import Stats
-from rankguard._reporting.reporter import reporter
-from rankguard._settings import (
+from rankguard._base.startup import when_imported
+from rankguard._logging import log
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.finding import Finding
+from rankguard._model.settings import (
     COMPARE_VARIABLE,
     SYNTAX,
     Settings,
@@ -32,11 +30,13 @@ from rankguard._settings import (
     switched_off,
     unknown_variable_warnings,
 )
-from rankguard._startup import when_imported
-from rankguard._syntax import SettingsError
+from rankguard._model.syntax import SettingsError
+from rankguard._report.callbacks import Callback
+from rankguard._report.ledger import Stats
+from rankguard._report.reporter import reporter
 
 if TYPE_CHECKING:
-    from rankguard._intercept.patches import Patches
+    from rankguard._hooks.patches import Patches
     from rankguard._runtime.lifecycle import Lifecycle
 
 C = TypeVar("C", bound=Callback)
@@ -180,7 +180,7 @@ def _install() -> None:
         _wanted = False
         return
     try:
-        from rankguard._intercept.install import install_hooks
+        from rankguard._hooks.install import install_hooks
         from rankguard._runtime.calls import CallGuard
         from rankguard._runtime.lifecycle import Lifecycle
 

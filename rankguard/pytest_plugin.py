@@ -12,18 +12,18 @@ from typing import Any
 
 import pytest
 
-from rankguard._finding import KINDS, identity_of
-from rankguard._project import project_defaults
-from rankguard._reporting import log
-from rankguard._reporting.gate import shortfalls_of
-from rankguard._reporting.merge import MergedFinding, merge, merge_path
-from rankguard._reporting.reader import ProcessReport, read_reports, report_paths
-from rankguard._reporting.render import finding_lines, write_lines
-from rankguard._reporting.reporter import reporter
-from rankguard._settings import GATE_SYNTAX, Gate, load_gate, load_settings, switched_off
+from rankguard._base.text import first_few, plural, printable
+from rankguard._logging import log
+from rankguard._merged.gate import shortfalls_of
+from rankguard._merged.merge import MergedFinding, merge, merge_path
+from rankguard._merged.reader import ProcessReport, read_reports, report_paths
+from rankguard._merged.render import finding_lines, write_lines
+from rankguard._model.finding import KINDS, identity_of
+from rankguard._model.project import project_defaults
+from rankguard._model.settings import GATE_SYNTAX, Gate, load_gate, load_settings, switched_off
+from rankguard._model.syntax import SettingsError
+from rankguard._report.reporter import reporter
 from rankguard._switch import stats
-from rankguard._syntax import SettingsError
-from rankguard._text import first_few, plural, printable
 
 _MARKER = "rankguard_expect"
 _PREFIX = "rankguard-pytest-"

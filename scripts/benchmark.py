@@ -27,18 +27,19 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from rankguard import _call, _switch
+from rankguard import _switch
+from rankguard._base.text import byte_size
 from rankguard._checks.summaries import summarise
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
 from rankguard._exchange import budget
-from rankguard._intercept.ops import OPS
-from rankguard._intercept.rules import Rules
-from rankguard._intercept.store_socket import StoreSocket
-from rankguard._journal.samples import take_samples
-from rankguard._journal.templates import Templates
-from rankguard._log_context import copy_log_context
-from rankguard._text import byte_size
+from rankguard._hooks.ops import OPS
+from rankguard._hooks.rules import Rules
+from rankguard._hooks.store_socket import StoreSocket
+from rankguard._logging.log_context import copy_log_context
+from rankguard._model import call as _call
+from rankguard._record.samples import take_samples
+from rankguard._record.templates import Templates
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.counting import counting

@@ -14,4 +14,5 @@ fi
 ruff check .
 ruff format --check .
 mypy
+lint-imports --no-cache
 pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

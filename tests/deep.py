@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 import rankguard
-from rankguard._intercept.work import raw_is_completed
+from rankguard._hooks.work import raw_is_completed
 from tests import routes
 from tests.jobs import DEEP, await_condition, run_job
 

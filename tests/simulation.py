@@ -8,22 +8,22 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from rankguard._call import ALL_GATHER, SCATTER, Group, Op, Route
 from rankguard._checks.verdict import judge
-from rankguard._description import Description, Threads
 from rankguard._exchange import budget
-from rankguard._intercept.launch import Launch
-from rankguard._journal.group import GroupState
-from rankguard._journal.meta import TensorMeta
-from rankguard._journal.plan import Plan
-from rankguard._journal.record import Record, State
-from rankguard._journal.samples import POSITIONS, Precision, sampled_receivers
-from rankguard._journal.templates import make_template
-from rankguard._reporting.last_calls import LastCalls
-from rankguard._reporting.ledger import Tally
+from rankguard._hooks.launch import Launch
+from rankguard._model.call import ALL_GATHER, SCATTER, Group, Op, Route
+from rankguard._model.description import Description, Threads
+from rankguard._model.site import UNKNOWN_SITE
+from rankguard._record.group import GroupState
+from rankguard._record.meta import TensorMeta
+from rankguard._record.plan import Plan
+from rankguard._record.record import Record, State
+from rankguard._record.samples import POSITIONS, Precision, sampled_receivers
+from rankguard._record.templates import make_template
+from rankguard._report.last_calls import LastCalls
+from rankguard._report.ledger import Tally
 from rankguard._runtime.auditor import Auditor
 from rankguard._runtime.settlement import Scope, Settlement
-from rankguard._site import UNKNOWN_SITE
 
 META = TensorMeta(16, "float32", "4")
 PRECISIONS = [Precision(1e-7, 1e-38, 1e38)] * POSITIONS

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import _collective_utils
 
 import rankguard
-from rankguard._intercept import kernels, windows
-from rankguard._intercept.work import raw_wait
-from rankguard._journal import downloads, readings
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks import kernels, windows
+from rankguard._hooks.work import raw_wait
+from rankguard._record import downloads, readings
+from rankguard._report.reporter import reporter
 from tests import graphs, routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, run_job
 from tests.routes import empty_flat, payload

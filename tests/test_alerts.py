@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from structlog.contextvars import bind_contextvars, bound_contextvars, clear_contextvars
 
 import rankguard
-from rankguard._log_context import copy_log_context, decode_log_context
+from rankguard._logging.log_context import copy_log_context, decode_log_context
 from tests import routes
 from tests.jobs import (
     DEEP,

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankguard
-from rankguard._call import Unreadable
 from rankguard._digests import device, pinned
 from rankguard._exchange import budget
-from rankguard._journal import downloads, readings
+from rankguard._model.call import Unreadable
+from rankguard._record import downloads, readings
 from rankguard._runtime import lifecycle
 from tests import routes, stand_in
 from tests.jobs import (

@@ -8,11 +8,11 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rankguard._call import Chunks, Unreadable
 from rankguard._digests import torch_ops
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, TILE_WORDS, digests_by_torch_ops
+from rankguard._model.call import Chunks, Unreadable
 from tests.counting import counting
 from tests.test_verifier import listed
 

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 import rankguard
-from rankguard import _reasons
 from rankguard._cli import main
-from rankguard._finding import KINDS
-from rankguard._settings import GATE_SYNTAX, variable_for
+from rankguard._model import reasons as _reasons
+from rankguard._model.finding import KINDS
+from rankguard._model.settings import GATE_SYNTAX, variable_for
 from tests import routes
 from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
 from tests.versions import REDUCE_OP_IS_VISIBLE

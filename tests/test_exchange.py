@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from rankguard import _reasons
 from rankguard._checks.evidence import Evidence
-from rankguard._description import Description
 from rankguard._exchange import budget
 from rankguard._exchange.check import LATER
-from rankguard._reporting.ledger import Tally
+from rankguard._model import reasons as _reasons
+from rankguard._model.description import Description
+from rankguard._model.site import UNKNOWN_SITE
+from rankguard._report.ledger import Tally
 from rankguard._runtime.checks import COMPARISONS
 from rankguard._runtime.settlement import Scope
-from rankguard._site import UNKNOWN_SITE
 from tests.simulation import World
 from tests.test_simulation import assert_accounts, mesh, random_call, run_out
 

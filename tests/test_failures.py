@@ -87,12 +87,12 @@ def test_pairing_a_gather_with_an_all_to_all_fails_as_it_does_unguarded():
 @pytest.mark.parametrize(
     ("module", "name", "env", "peer_verified"),
     [
-        ("_journal.readings", "host_digests", {}, 1),
-        ("_journal.readings", "device_digests", ACCELERATOR_PATH, 1),
-        ("_journal.plan", "metas_of", {}, 1),
-        ("_journal.plan", "metas_of", ACCELERATOR_PATH, 1),
-        ("_intercept.kernels", "find_site", {}, 1),
-        ("_journal.templates", "find_aliased_slots", {}, 1),
+        ("_record.readings", "host_digests", {}, 1),
+        ("_record.readings", "device_digests", ACCELERATOR_PATH, 1),
+        ("_record.plan", "metas_of", {}, 1),
+        ("_record.plan", "metas_of", ACCELERATOR_PATH, 1),
+        ("_hooks.kernels", "find_site", {}, 1),
+        ("_record.templates", "find_aliased_slots", {}, 1),
         ("_runtime.respond", "judge", {}, 4),
     ],
 )

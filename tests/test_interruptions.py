@@ -49,7 +49,7 @@ class Saboteur:
         code = frame.f_code
         if not code.co_filename.startswith(PACKAGE):
             return None
-        is_hook = code.co_name in HOOKS and "_intercept" in code.co_filename
+        is_hook = code.co_name in HOOKS and "_hooks" in code.co_filename
         line = code.co_filename, frame.f_lineno
         is_spared = is_hook or linecache.getline(*line).strip().startswith(NOT_OURS)
         if self.is_armed and event == "line" and not is_spared and line not in self.lines:

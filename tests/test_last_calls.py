@@ -11,8 +11,8 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankguard._description import Description
-from rankguard._reporting.last_calls import MOST_CALLS, LastCalls, fitted, read_position
+from rankguard._model.description import Description
+from rankguard._report.last_calls import MOST_CALLS, LastCalls, fitted, read_position
 from tests.jobs import assert_clean, log_of, report_on, run_job
 from tests.test_hangs import dies
 

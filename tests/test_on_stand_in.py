@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
 from rankguard._digests.device import digester_for
-from rankguard._journal import readings
+from rankguard._record import readings
 from tests import faults, routes, stand_in
 from tests import test_other_collectives as others
 from tests.jobs import (

@@ -16,7 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from rankguard._intercept import windows
+from rankguard._hooks import windows
 from tests import routes
 from tests.jobs import (
     ACCELERATOR_PATH,

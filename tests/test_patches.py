@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.nn.functional import _AllGather
 
 import rankguard
-from rankguard._intercept.ops import OPS
+from rankguard._hooks.ops import OPS
 from tests import faults
 from tests.jobs import run_job
 

@@ -286,7 +286,7 @@ def test_control_characters_stay_text_and_colour_needs_a_terminal(folder):
 def test_the_report_does_not_import_torch(folder):
     result = run_command(sys.executable, "-X", "importtime", "-m", "rankguard", "report", folder)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
-    assert "rankguard._reporting.merge" in imported
+    assert "rankguard._merged.merge" in imported
     assert "torch" not in imported
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rankguard._call import ALL_GATHER, ALL_TO_ALL, PATTERNS, REDUCE_SCATTER
 from rankguard._exchange import budget
+from rankguard._model.call import ALL_GATHER, ALL_TO_ALL, PATTERNS, REDUCE_SCATTER
 from rankguard._runtime.settlement import Scope
 from tests.simulation import World
 

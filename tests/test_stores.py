@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 import rankguard
-from rankguard._intercept.stores import KEYS, borrow
+from rankguard._hooks.stores import KEYS, borrow
 from tests import faults, routes
 from tests.jobs import (
     ACCELERATOR_PATH,

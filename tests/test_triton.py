@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankguard._call import Chunks
 from rankguard._digests import device, triton_trial
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_torch_ops
+from rankguard._model.call import Chunks
 from tests import routes
 from tests.counting import INTERPRETING, counting
 from tests.jobs import ACCELERATOR_PATH, ROOT, assert_clean, log_of, run_command, run_job

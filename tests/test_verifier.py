@@ -8,15 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankguard._call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
+from rankguard._base.text import ranges
 from rankguard._chaos.narrowing import minimal_subset
-from rankguard._chaos.selection import permutation
 from rankguard._checks.tags import deal, make_tag
 from rankguard._checks.verdict import judge
-from rankguard._journal.samples import RECEIVERS, sampled_receivers
-from rankguard._overlap import find_overlap
-from rankguard._reorder import inverse, reorder
-from rankguard._text import ranges
+from rankguard._memory.overlap import find_overlap
+from rankguard._memory.reorder import inverse, reorder
+from rankguard._model.call import ALL_GATHER, ALL_TO_ALL, Chunks, Group, Route
+from rankguard._model.chaos_selection import permutation
+from rankguard._record.samples import RECEIVERS, sampled_receivers
 from tests.jobs import run_job
 from tests.simulation import packed, plan_of
 

@@ -3,7 +3,9 @@
 import pytest
 
 from rankguard._checks.parting import Partings
-from rankguard._description import (
+from rankguard._hangs.stall import explain
+from rankguard._hangs.waits import WaitGraph
+from rankguard._model.description import (
     ANY_SOURCE,
     KILLED,
     LEFT,
@@ -15,8 +17,6 @@ from rankguard._description import (
     Position,
     Threads,
 )
-from rankguard._hangs.stall import explain
-from rankguard._hangs.waits import WaitGraph
 
 MAIN, OTHER = 1, 2
 

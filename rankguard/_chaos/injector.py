@@ -8,17 +8,17 @@ from array import array
 from collections.abc import Callable
 from functools import lru_cache
 
-from rankguard._call import Call
-from rankguard._chaos import selection
-from rankguard._context import applied_orders, order_declared
 from rankguard._digests.host import host_digests
-from rankguard._intercept.backward import inherited
-from rankguard._intercept.runtime import below_autograd
-from rankguard._overlap import find_aliased_slots
-from rankguard._reorder import can_reorder, reorder
-from rankguard._reporting import log
-from rankguard._reporting.ledger import PERMUTED
-from rankguard._settings import Settings
+from rankguard._hooks.backward import inherited
+from rankguard._hooks.runtime import below_autograd
+from rankguard._logging import log
+from rankguard._memory.overlap import find_aliased_slots
+from rankguard._memory.reorder import can_reorder, reorder
+from rankguard._model import chaos_selection as selection
+from rankguard._model.call import Call
+from rankguard._model.context import applied_orders, order_declared
+from rankguard._model.settings import Settings
+from rankguard._report.ledger import PERMUTED
 
 _reason_to_spare = lru_cache(maxsize=4096)(selection.reason_to_spare)
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankguard._chaos import selection
+from rankguard._base.text import plural
 from rankguard._chaos.baseline import Baseline
 from rankguard._chaos.narrowing import minimal_subset
-from rankguard._reporting.ledger import PERMUTED
-from rankguard._reporting.merge import MergedFinding
+from rankguard._merged.merge import MergedFinding
+from rankguard._model import chaos_selection as selection
+from rankguard._model.site import Site, glob_for
+from rankguard._report.ledger import PERMUTED
 from rankguard._runs.runner import LEAST_TIMEOUT, NoVerdict, Run, run_once
-from rankguard._site import Site, glob_for
-from rankguard._text import plural
 
 GUILTY = ("order_dependent", "crashed", "hung")
 _NONDETERMINISTIC = "the baseline is nondeterministic"

@@ -1,1 +1,1 @@
-"""Functions from what was sent and what arrived to problems. They never communicate."""
+"""The checks: what each rank gives to be compared, and what a difference means."""

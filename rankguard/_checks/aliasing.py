@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankguard._finding import Problem
+from rankguard._model.finding import Problem
 
 if TYPE_CHECKING:
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 
 def aliased_output(plan: Plan, lost_data: bool) -> Problem:

@@ -9,7 +9,7 @@ import ast
 import itertools
 from collections.abc import Iterable, Sequence
 
-from rankguard._source import own_nodes, statements_around
+from rankguard._report.source import own_nodes, statements_around
 
 _BRANCHES = ast.If, ast.For, ast.While, ast.ExceptHandler, ast.match_case
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from rankguard._call import Group, Pattern
+from rankguard._base.text import printable, short_site
 from rankguard._checks.branches import are_in_other_branches, part_in_a_conditional
-from rankguard._description import CallsByRank
-from rankguard._finding import Problem
-from rankguard._site import LEVEL_BYTES, SIGNATURE_LEVELS, Site
-from rankguard._text import printable, short_site
+from rankguard._model.call import Group, Pattern
+from rankguard._model.description import CallsByRank
+from rankguard._model.finding import Problem
+from rankguard._model.site import LEVEL_BYTES, SIGNATURE_LEVELS, Site
 
 _REMEMBERED_CALLS = 32
 _MOST_SITES = 8

@@ -10,8 +10,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rankguard import _reasons as reasons
-from rankguard._call import SCATTER, Pattern, Route
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.summaries import can_summarise, summarise
 from rankguard._checks.tags import WINDOW, Tags, deal, make_tag
@@ -28,8 +26,10 @@ from rankguard._exchange.check import (
     value_of,
 )
 from rankguard._exchange.messages import decode, encode
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record, State, peek
+from rankguard._model import reasons
+from rankguard._model.call import SCATTER, Pattern, Route
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record, State, peek
 
 _UNREADABLE = Skip(reasons.PEER_UNREADABLE)
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rankguard import _reasons as reasons
 from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange.budget import FindingAllowance
 from rankguard._exchange.channel import Channel
 from rankguard._exchange.check import LATER, Check, Later, Skip, Value, Values, value_of
-from rankguard._finding import Problem
-from rankguard._intercept.backward import context_of_call
-from rankguard._journal.group import GroupState
-from rankguard._reporting.ledger import Tally
-from rankguard._reporting.reporter import reporter
-from rankguard._site import Site
+from rankguard._hooks.backward import context_of_call
+from rankguard._model import reasons
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._report.ledger import Tally
+from rankguard._report.reporter import reporter
 
 
 class Comparison(NamedTuple):

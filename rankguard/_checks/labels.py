@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankguard._finding import Problem
-from rankguard._text import first_few
+from rankguard._base.text import first_few
+from rankguard._model.finding import Problem
 
 if TYPE_CHECKING:
     from rankguard._checks.tags import Tags
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 
 def check_labels(plan: Plan, tags: Tags) -> list[Problem]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankguard._finding import Problem, Severity
-from rankguard._journal.meta import TensorMeta, squeezed
-from rankguard._text import first_few
+from rankguard._base.text import first_few
+from rankguard._model.finding import Problem, Severity
+from rankguard._record.meta import TensorMeta, squeezed
 
 if TYPE_CHECKING:
     from rankguard._checks.tags import Tags
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 Difference = tuple[int, TensorMeta, TensorMeta]
 

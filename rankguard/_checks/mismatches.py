@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from rankguard._call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
-from rankguard._description import CallsByRank, Description
-from rankguard._finding import Problem, Severity
-from rankguard._journal.meta import squeezed
-from rankguard._reporting.call_table import JOIN_ADVICE, call_rows
+from rankguard._model.call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
+from rankguard._model.description import CallsByRank, Description
+from rankguard._model.finding import Problem, Severity
+from rankguard._record.meta import squeezed
+from rankguard._report.call_table import JOIN_ADVICE, call_rows
 
 _BYTES = ("uint8", "int8")
 _SAME_ORDER = "Every rank must make the same collectives in the same order."

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from rankguard._finding import Problem
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record
-from rankguard._site import Site
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record
 
 
 class Outcomes(Protocol):

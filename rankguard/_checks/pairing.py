@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from rankguard import _reasons as reasons
-from rankguard._call import ALL_PATTERNS
 from rankguard._checks.crossing import CrossingWatch, crossing_problem, sites_of
 from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.parting import Partings
-from rankguard._description import CallsByRank, Description, Launched, decode_description
 from rankguard._exchange.budget import FindingAllowance
 from rankguard._exchange.check import Check, Skip, Value, Values
-from rankguard._finding import Problem
-from rankguard._journal.group import GroupState
-from rankguard._journal.templates import Template
-from rankguard._journal.trace import PAIRING
+from rankguard._model import reasons
+from rankguard._model.call import ALL_PATTERNS
+from rankguard._model.description import CallsByRank, Description, Launched, decode_description
+from rankguard._model.finding import Problem
+from rankguard._record.group import GroupState
+from rankguard._record.templates import Template
+from rankguard._record.trace import PAIRING
 
 _AFTER_MISMATCH = Skip(reasons.AFTER_MISMATCH, is_final=True)
 

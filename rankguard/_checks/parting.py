@@ -5,8 +5,8 @@ A call that one rank skips often pairs with later ones of its size, so the job s
 
 from __future__ import annotations
 
-from rankguard._description import CallsByRank
-from rankguard._reporting.call_table import call_rows
+from rankguard._model.description import CallsByRank
+from rankguard._report.call_table import call_rows
 
 _MOST_PARTINGS, _MOST_STACKS = 32, 4096
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rankguard._finding import Problem
-from rankguard._text import short_list
+from rankguard._base.text import short_list
+from rankguard._model.finding import Problem
 
 
 def check_group_order(

@@ -7,13 +7,13 @@ from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rankguard import _reasons as reasons
 from rankguard._checks.strides import blame_strides
-from rankguard._finding import Problem, Verdict
+from rankguard._model import reasons
+from rankguard._model.finding import Problem, Verdict
 
 if TYPE_CHECKING:
     from rankguard._checks.tags import Tags
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 SAMPLED_OPS = ("SUM", "AVG", "MIN", "MAX")
 

@@ -13,17 +13,17 @@ from weakref import WeakKeyDictionary
 
 from xxhash import xxh3_64_intdigest
 
-from rankguard import _reasons as reasons
-from rankguard._call import RECEIVE
 from rankguard._checks.evidence import Comparison, Evidence
-from rankguard._description import ANY_SOURCE, Description, decode_description, ends_of
 from rankguard._exchange.check import Skip
-from rankguard._finding import Problem, Severity
-from rankguard._intercept.backward import program_thread
-from rankguard._journal.group import GroupState
-from rankguard._journal.templates import Template
-from rankguard._reporting.call_table import call_rows
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks.backward import program_thread
+from rankguard._model import reasons
+from rankguard._model.call import RECEIVE
+from rankguard._model.description import ANY_SOURCE, Description, decode_description, ends_of
+from rankguard._model.finding import Problem, Severity
+from rankguard._record.group import GroupState
+from rankguard._record.templates import Template
+from rankguard._report.call_table import call_rows
+from rankguard._report.reporter import reporter
 
 _BYTES = ("uint8", "int8")  # A program that uses one of these means to reinterpret the data.
 

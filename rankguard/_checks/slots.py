@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rankguard._call import SCATTER
+from rankguard._base.text import byte_size, first_few
 from rankguard._checks.aliasing import aliased_output
 from rankguard._checks.strides import blame_strides
-from rankguard._finding import Problem
-from rankguard._text import byte_size, first_few
+from rankguard._model.call import SCATTER
+from rankguard._model.finding import Problem
 
 if TYPE_CHECKING:
     from rankguard._checks.tags import Tags
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 # A chunk, as its sender and the rank that it was meant for.
 Origin = tuple[int, int]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rankguard._journal.plan import Plan
+    from rankguard._record.plan import Plan
 
 
 def blame_strides(plan: Plan, slots: Iterable[int], strided: Sequence[bool]) -> str | None:

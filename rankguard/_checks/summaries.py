@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from rankguard._call import ALL_GATHER, ALL_TO_ALL
 from rankguard._checks.slots import own_slot_is_right
-from rankguard._journal.meta import TensorMeta, squeezed
-from rankguard._journal.plan import Plan
+from rankguard._model.call import ALL_GATHER, ALL_TO_ALL
+from rankguard._record.meta import TensorMeta, squeezed
+from rankguard._record.plan import Plan
 
 _ENDS = struct.Struct("=II")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from rankguard._call import Pattern
 from rankguard._checks.reduction import reduce_samples
-from rankguard._journal.meta import TensorMeta
-from rankguard._journal.plan import Plan
-from rankguard._journal.samples import sampled_receivers
+from rankguard._model.call import Pattern
+from rankguard._record.meta import TensorMeta
+from rankguard._record.plan import Plan
+from rankguard._record.samples import sampled_receivers
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rankguard import _reasons as reasons
 from rankguard._checks.aliasing import aliased_output
 from rankguard._checks.labels import check_labels
 from rankguard._checks.metas import check_metas
@@ -12,8 +11,9 @@ from rankguard._checks.reduction import check_reduction
 from rankguard._checks.slots import check_own_slot, check_slots
 from rankguard._checks.tags import Tags
 from rankguard._exchange.check import Skip
-from rankguard._finding import Verdict
-from rankguard._journal.plan import Plan
+from rankguard._model import reasons
+from rankguard._model.finding import Verdict
+from rankguard._record.plan import Plan
 
 
 class Passed:

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from rankguard._base.text import printable
 from rankguard._cli import chaos, compare, doctor, report, run
 from rankguard._cli.common import Parser, UsageError
-from rankguard._project import project_defaults
-from rankguard._reporting.gate import NO_VERDICT
-from rankguard._reporting.reader import ReportError
-from rankguard._syntax import SettingsError
-from rankguard._text import printable
+from rankguard._merged.gate import NO_VERDICT
+from rankguard._merged.reader import ReportError
+from rankguard._model.project import project_defaults
+from rankguard._model.syntax import SettingsError
 from rankguard._version import VERSION
 
 _DESCRIPTION = "Tell whether the ranks of a torch.distributed job agree, and where they parted."

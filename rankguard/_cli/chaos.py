@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rankguard._base.text import plural, short_site
 from rankguard._chaos.search import GUILTY, Search, SiteVerdict
-from rankguard._chaos.selection import random_seed
 from rankguard._cli.common import (
     UsageError,
     add_command_argument,
@@ -22,12 +22,12 @@ from rankguard._cli.common import (
     show_progress,
     unwind_on_signals,
 )
-from rankguard._reporting.gate import CLEAN, FOUND
-from rankguard._reporting.merge import MergedFinding
-from rankguard._reporting.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
+from rankguard._merged.gate import CLEAN, FOUND
+from rankguard._merged.merge import MergedFinding
+from rankguard._merged.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
+from rankguard._model.chaos_selection import random_seed
+from rankguard._model.settings import load_settings
 from rankguard._runs.runner import NoVerdict
-from rankguard._settings import load_settings
-from rankguard._text import plural, short_site
 
 _MOST_LEFT_OUT = 8
 _ADVICE = {

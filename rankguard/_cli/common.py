@@ -9,9 +9,9 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, TextIO
 
-from rankguard._reporting.render import write_lines
-from rankguard._reporting.report_file import owner_only
-from rankguard._syntax import seconds
+from rankguard._merged.render import write_lines
+from rankguard._model.syntax import seconds
+from rankguard._report.report_file import owner_only
 
 
 class UsageError(Exception):

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from rankguard._base.text import plural
 from rankguard._cli.common import (
     UsageError,
     add_command_argument,
@@ -22,12 +23,11 @@ from rankguard._cli.common import (
     show_progress,
     unwind_on_signals,
 )
-from rankguard._finding import RESULT_KINDS
-from rankguard._reporting.gate import CLEAN, FOUND
-from rankguard._reporting.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
+from rankguard._merged.gate import CLEAN, FOUND
+from rankguard._merged.render import GREEN, RED, YELLOW, Line, finding_lines, write_lines
+from rankguard._model.finding import RESULT_KINDS
+from rankguard._model.settings import load_settings
 from rankguard._runs.runner import NoVerdict
-from rankguard._settings import load_settings
-from rankguard._text import plural
 
 if TYPE_CHECKING:
     from rankguard._compare.comparison import Comparison

@@ -10,13 +10,13 @@ import re
 import sys
 from typing import Any
 
+from rankguard._base.text import first_line
 from rankguard._cli.common import UsageError, unwind_on_signals
 from rankguard._doctor import DEFAULT_MAX_BYTES
 from rankguard._doctor.launch import examine_locally, is_part_of_a_job
 from rankguard._doctor.results import DoctorReport
-from rankguard._reporting.gate import CLEAN, FOUND, NO_VERDICT
+from rankguard._merged.gate import CLEAN, FOUND, NO_VERDICT
 from rankguard._switch import disable
-from rankguard._text import first_line
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _EPILOG = """\

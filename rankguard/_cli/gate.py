@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager
 from typing import TextIO
 
 from rankguard._cli.common import open_if_named
-from rankguard._reporting.gate import Outcome
-from rankguard._reporting.github import workflow_commands
-from rankguard._reporting.merge import MergedReport
-from rankguard._reporting.page import page_of
-from rankguard._reporting.render import report_lines, write_lines
-from rankguard._settings import GATE_SYNTAX, Gate, load_gate, option_for
+from rankguard._merged.gate import Outcome
+from rankguard._merged.github import workflow_commands
+from rankguard._merged.merge import MergedReport
+from rankguard._merged.page import page_of
+from rankguard._merged.render import report_lines, write_lines
+from rankguard._model.settings import GATE_SYNTAX, Gate, load_gate, option_for
 
 
 def add_gate_options(parser: argparse.ArgumentParser) -> None:

@@ -6,12 +6,12 @@ import argparse
 import sys
 from typing import Any
 
+from rankguard._base.text import first_few
 from rankguard._cli.common import UsageError
 from rankguard._cli.gate import add_gate_options, gate_of, open_page, show, write_page
-from rankguard._reporting.gate import judge
-from rankguard._reporting.merge import merge_path
-from rankguard._settings import SYNTAX, load_setting
-from rankguard._text import first_few
+from rankguard._merged.gate import judge
+from rankguard._merged.merge import merge_path
+from rankguard._model.settings import SYNTAX, load_setting
 
 _EPILOG = """\
 examples:

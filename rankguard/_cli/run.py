@@ -14,10 +14,10 @@ from typing import Any
 
 from rankguard._cli.common import add_command_argument, command_of
 from rankguard._cli.gate import add_gate_options, gate_of, open_page, show, write_page
-from rankguard._reporting.gate import judge
-from rankguard._reporting.merge import merge
-from rankguard._reporting.reader import read_reports, report_paths
-from rankguard._settings import SYNTAX, load_settings, option_for, variable_for
+from rankguard._merged.gate import judge
+from rankguard._merged.merge import merge
+from rankguard._merged.reader import read_reports, report_paths
+from rankguard._model.settings import SYNTAX, load_settings, option_for, variable_for
 
 _OPTIONS = {name: syntax for name, syntax in SYNTAX.items() if syntax.help}
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")

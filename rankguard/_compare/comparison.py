@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from rankguard._base.text import plural
 from rankguard._compare import verdicts
 from rankguard._compare.candidates import Candidate, find_candidates
 from rankguard._compare.facts import Facts
@@ -17,12 +18,11 @@ from rankguard._compare.results import Result, ResultId, name_of, pair_up, share
 from rankguard._compare.series import series_of
 from rankguard._compare.trial import Trial
 from rankguard._compare.verdicts import Verdict
-from rankguard._finding import RESULT_KINDS
-from rankguard._reporting.merge import MergedFinding
+from rankguard._merged.merge import MergedFinding
+from rankguard._model.finding import RESULT_KINDS
+from rankguard._model.settings import is_ignored
+from rankguard._model.site import Site
 from rankguard._runs.runner import LEAST_TIMEOUT, NoVerdict, Run, run_once
-from rankguard._settings import is_ignored
-from rankguard._site import Site
-from rankguard._text import plural
 
 
 @dataclass

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from rankguard._compare.samplers import SAMPLED, TRAINED, SamplerPass
+from rankguard._model.site import Site
 from rankguard._runs.observations import GATHERED, STARTED, Observation
 from rankguard._runs.values import Array, Omitted
-from rankguard._site import Site
 
 _MOST_SLOT_LENGTHS = 16
 _TRACED_VALUES = 1 << 14  # This many of an array tell which gather it came from.

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from rankguard._compare.redeal import deal_anew
 from rankguard._compare.trial import Trial, gather_key
-from rankguard._context import holding
-from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import below_autograd, no_torch_modes
-from rankguard._intercept.sites import find_site
-from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._hooks.patches import Patches
+from rankguard._hooks.runtime import below_autograd, no_torch_modes
+from rankguard._hooks.sites import find_site
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.context import holding
+from rankguard._model.site import Site
+from rankguard._model.taps import gather_taps
 from rankguard._runs.observations import GATHERED, record
-from rankguard._site import Site
-from rankguard._taps import gather_taps
 
 # From a call's arguments, its slots.
 _OBJECT_GATHERS: dict[str, Callable[..., Any]] = {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rankguard._base.startup import when_imported
 from rankguard._compare.outputs import install_output_hooks
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._startup import when_imported
+from rankguard._logging.internal_errors import log_internal_errors
 
 
 def install_compare_hooks() -> None:
@@ -17,7 +17,7 @@ def _on_torch() -> None:
         from rankguard._compare.gathers import GatherHooks
         from rankguard._compare.samplers import SamplerHooks
         from rankguard._compare.trial import Trial
-        from rankguard._intercept.patches import Patches
+        from rankguard._hooks.patches import Patches
 
         trial, patches = Trial.of_this_run(), Patches()
         GatherHooks(trial).install(patches)

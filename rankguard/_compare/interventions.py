@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rankguard._base.text import first_few, short_site
 from rankguard._compare.candidates import Candidate
 from rankguard._compare.facts import Facts, Gather, shape_of
 from rankguard._compare.layouts import Layout, layout_of
@@ -19,9 +20,8 @@ from rankguard._compare.pairs import Pair, as_array
 from rankguard._compare.results import Result, ResultId, shared_pairs
 from rankguard._compare.series import Key, Series
 from rankguard._compare.trial import Trial
+from rankguard._model.site import Site
 from rankguard._runs.tolerances import PYTHON_FLOAT, tolerance_for
-from rankguard._site import Site
-from rankguard._text import first_few, short_site
 
 Outputs = Mapping[Key, Series]
 

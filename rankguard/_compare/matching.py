@@ -11,13 +11,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rankguard._base.text import short_list
 from rankguard._compare import layouts
 from rankguard._compare.any_order import find_order
 from rankguard._compare.evidence import LEAST_BITS, Evidence, as_rows, tolerances_to_try
 from rankguard._compare.facts import Facts
 from rankguard._compare.layouts import IN_ORDER, UNNAMED, Layout
 from rankguard._compare.pairs import Pair
-from rankguard._text import short_list
 
 _PROBES = 64
 

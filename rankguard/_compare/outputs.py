@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from rankguard._base.signals import is_interruption
+from rankguard._base.startup import when_imported
+from rankguard._model.site import Site
 from rankguard._runs.callers import find_caller
 from rankguard._runs.observations import PRINTED, record
 from rankguard._runs.values import Omitted
-from rankguard._signals import is_interruption
-from rankguard._site import Site
-from rankguard._startup import when_imported
 
 SAVED, DUMPED = "saved", "written as JSON"
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from rankguard._compare.trial import Trial
-from rankguard._intercept.patches import Patches
-from rankguard._intercept.sites import find_site
+from rankguard._hooks.patches import Patches
+from rankguard._hooks.sites import find_site
+from rankguard._model.site import UNKNOWN_SITE
+from rankguard._model.taps import backward_taps
 from rankguard._runs.observations import current_rank, record
-from rankguard._site import UNKNOWN_SITE
-from rankguard._taps import backward_taps
 
 SAMPLED, TRAINED = "sampled", "trained"
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from rankguard._compare.outputs import DUMPED, SAVED
 from rankguard._compare.printed import Line, read_lines
+from rankguard._model.site import Site
 from rankguard._runs.observations import OBSERVED, PRINTED, Observation
 from rankguard._runs.values import TOO_LARGE
-from rankguard._site import Site
 
 # With this many lines from one `print`, each is taken for a row, and its words for a column.
 _LINES_OF_A_TABLE = 16

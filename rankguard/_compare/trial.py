@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from rankguard._settings import COMPARE_VARIABLE
-from rankguard._site import Site
+from rankguard._model.settings import COMPARE_VARIABLE
+from rankguard._model.site import Site
 
 
 class Redeal(NamedTuple):

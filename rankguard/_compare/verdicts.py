@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rankguard._base.text import first_few, plural, short_site
 from rankguard._compare.interventions import Cause
 from rankguard._compare.layouts import BY_INDEX, IN_ORDER, Layout
 from rankguard._compare.matching import Match
 from rankguard._compare.results import Result
 from rankguard._compare.series import Series
-from rankguard._finding import MISORDERED, PADDED
-from rankguard._site import Site
-from rankguard._text import first_few, plural, short_site
+from rankguard._model.finding import MISORDERED, PADDED
+from rankguard._model.site import Site
 
 SAME, DIFFERS, EXCUSED, NOT_COMPARED = "same", "differs", "excused", "not_compared"
 

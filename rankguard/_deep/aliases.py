@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from rankguard._call import span_of
 from rankguard._deep.variables import locals_of
-from rankguard._intercept.backward import is_running_backward
-from rankguard._intercept.sites import program_frames
-from rankguard._intercept.tripwire import is_plain
-from rankguard._overlap import is_within
+from rankguard._hooks.backward import is_running_backward
+from rankguard._hooks.sites import program_frames
+from rankguard._hooks.tripwire import is_plain
+from rankguard._memory.overlap import is_within
+from rankguard._model.call import span_of
 
 _MOST_FRAMES, _MOST_OUTPUTS = 3, 8
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from rankguard._deep.variables import MISSING, Variables, evaluate, variables_of
-from rankguard._intercept.sites import program_frames
-from rankguard._source import called_name, names_in, statements_around
+from rankguard._hooks.sites import program_frames
+from rankguard._report.source import called_name, names_in, statements_around
 
 _MOST_FRAMES = 6
 _DIVIDING = ("div", "div_", "divide", "divide_", "true_divide")

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankguard import _reasons as reasons
-from rankguard._call import BROADCAST
 from rankguard._checks.evidence import Comparison
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._exchange.check import LATER, Skip
-from rankguard._finding import Problem
-from rankguard._journal.record import Reading, peek
-from rankguard._reporting.call_table import rank_list
+from rankguard._model import reasons
+from rankguard._model.call import BROADCAST
+from rankguard._model.finding import Problem
+from rankguard._record.record import Reading, peek
+from rankguard._report.call_table import rank_list
 
 
 class _Held(NamedTuple):

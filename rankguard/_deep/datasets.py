@@ -12,20 +12,20 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankguard._base.text import plural, printable
 from rankguard._checks.evidence import Comparison, Evidence, ranks_by_value
 from rankguard._deep.isolation import run_isolated
 from rankguard._deep.items import Field, digest_fields
 from rankguard._deep.listings import Listing, listings_of
 from rankguard._exchange.check import LATER
-from rankguard._finding import Problem
-from rankguard._intercept.backward import context_of_call
-from rankguard._intercept.patches import Patches
-from rankguard._intercept.sites import find_site
-from rankguard._journal.group import GroupState
-from rankguard._reporting.call_table import MOST_ROWS, rank_list
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._site import Site
-from rankguard._text import plural, printable
+from rankguard._hooks.backward import context_of_call
+from rankguard._hooks.patches import Patches
+from rankguard._hooks.sites import find_site
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._report.call_table import MOST_ROWS, rank_list
 
 T = TypeVar("T")
 

@@ -10,7 +10,24 @@ from typing import Any
 
 import torch
 
-from rankguard._call import (
+from rankguard._base.signals import is_interruption
+from rankguard._deep.broadcasts import check_broadcast
+from rankguard._deep.datasets import Samplers
+from rankguard._deep.loop_order import LoopOrder
+from rankguard._deep.pending import PendingCalls
+from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
+from rankguard._deep.reduced_twice import Sums
+from rankguard._deep.watched import Check, Ending, Watched
+from rankguard._deep.write_before_wait import check_writes
+from rankguard._hooks.devices import capturing_anywhere
+from rankguard._hooks.launch import Launch
+from rankguard._hooks.ops import METHODS
+from rankguard._hooks.patches import Patches
+from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.tripwire import install_tripwire_hooks, is_plain
+from rankguard._hooks.windows import inside_window
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.call import (
     ALL_GATHER,
     ALL_REDUCE,
     BARRIER,
@@ -27,28 +44,11 @@ from rankguard._call import (
     span_of,
     tensors_of,
 )
-from rankguard._context import unguarded
-from rankguard._deep.broadcasts import check_broadcast
-from rankguard._deep.datasets import Samplers
-from rankguard._deep.loop_order import LoopOrder
-from rankguard._deep.pending import PendingCalls
-from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
-from rankguard._deep.reduced_twice import Sums
-from rankguard._deep.watched import Check, Ending, Watched
-from rankguard._deep.write_before_wait import check_writes
-from rankguard._intercept.devices import capturing_anywhere
-from rankguard._intercept.launch import Launch
-from rankguard._intercept.ops import METHODS
-from rankguard._intercept.patches import Patches
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.tripwire import install_tripwire_hooks, is_plain
-from rankguard._intercept.windows import inside_window
-from rankguard._journal.group import GroupState
-from rankguard._journal.in_flight import CallsInFlight
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._signals import is_interruption
-from rankguard._site import Site
-from rankguard._source import own_nodes, statements_around
+from rankguard._model.context import unguarded
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.in_flight import CallsInFlight
+from rankguard._report.source import own_nodes, statements_around
 
 
 class DeepGuard:

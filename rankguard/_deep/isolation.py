@@ -16,8 +16,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from rankguard._base.muting import muted
 from rankguard._deep.system_calls import allow_only_reading, libseccomp
-from rankguard._muting import muted
 
 
 def run_isolated(function: Callable[[], Any], seconds: float) -> Any:

@@ -9,10 +9,10 @@ from functools import lru_cache
 import torch
 
 from rankguard._deep.variables import evaluate, variables_of
-from rankguard._intercept.sites import program_frames
-from rankguard._intercept.tensors import unwrapped
-from rankguard._intercept.tripwire import is_plain
-from rankguard._source import called_name, names_in, statements_around
+from rankguard._hooks.sites import program_frames
+from rankguard._hooks.tensors import unwrapped
+from rankguard._hooks.tripwire import is_plain
+from rankguard._report.source import called_name, names_in, statements_around
 
 _MOST_FRAMES = 6
 # Each gives the values of its object, or else of its first argument.

@@ -15,20 +15,20 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from rankguard._cache import BoundedCache
-from rankguard._call import ALL_TO_ALL
+from rankguard._base.cache import BoundedCache
+from rankguard._base.text import printable
 from rankguard._checks.evidence import Comparison, ranks_by_value
-from rankguard._context import current_label
 from rankguard._deep.loops import Loop, loops_around
 from rankguard._deep.variables import Variables, variables_of
 from rankguard._deep.watched import Check, Watched
-from rankguard._finding import Problem
-from rankguard._intercept import backward
-from rankguard._intercept.sites import program_frames
-from rankguard._reporting.call_table import MOST_ROWS, rank_list
-from rankguard._site import Site
-from rankguard._source import quoted
-from rankguard._text import printable
+from rankguard._hooks import backward
+from rankguard._hooks.sites import program_frames
+from rankguard._model.call import ALL_TO_ALL
+from rankguard._model.context import current_label
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._report.call_table import MOST_ROWS, rank_list
+from rankguard._report.source import quoted
 
 _MOST_KEYS, _MOST_LOOPS = 1 << 16, 1024
 _KEYS_SHOWN, _LONGEST_KEY = 4, 60

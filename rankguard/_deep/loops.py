@@ -16,7 +16,7 @@ from typing import Any, TypeGuard
 import torch
 
 from rankguard._deep.variables import MISSING, Variables, evaluate, is_comprehension
-from rankguard._source import called_name, names_in, own_nodes, spans, statements_around
+from rankguard._report.source import called_name, names_in, own_nodes, spans, statements_around
 
 _MOST_VALUES = 4096
 _KEEP_ORDER = ("iter", "list", "reversed", "sorted", "tqdm", "tuple")

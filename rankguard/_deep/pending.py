@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from rankguard._call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Unreadable
 from rankguard._deep.watched import Ending, Watched
-from rankguard._description import ANY_SOURCE
-from rankguard._intercept.backward import program_thread
-from rankguard._intercept.devices import capturing_anywhere
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.tensors import place_of
-from rankguard._intercept.tripwire import is_plain
-from rankguard._intercept.work import kept_works, references_to_kept
-from rankguard._reporting.internal_errors import log_internal_errors
+from rankguard._hooks.backward import program_thread
+from rankguard._hooks.devices import capturing_anywhere
+from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.tensors import place_of
+from rankguard._hooks.tripwire import is_plain
+from rankguard._hooks.work import kept_works, references_to_kept
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Unreadable
+from rankguard._model.description import ANY_SOURCE
 
 _MOST_CALLS = 1024
 # With its handle dropped, a call keeps memory that the program may count on having back.

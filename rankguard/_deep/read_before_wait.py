@@ -8,14 +8,14 @@ from functools import partial
 from rankguard._deep.aliases import aliases_of
 from rankguard._deep.watched import Check, Watched
 from rankguard._deep.write_before_wait import write_problem
-from rankguard._finding import Problem
-from rankguard._intercept.sites import find_site, is_called_from
-from rankguard._intercept.tensors import filled_bases
-from rankguard._intercept.tripwire import Tripwire, wires_on
-from rankguard._intercept.uses import Use
-from rankguard._overlap import share_memory
-from rankguard._site import Site
-from rankguard._source import quoted
+from rankguard._hooks.sites import find_site, is_called_from
+from rankguard._hooks.tensors import filled_bases
+from rankguard._hooks.tripwire import Tripwire, wires_on
+from rankguard._hooks.uses import Use
+from rankguard._memory.overlap import share_memory
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._report.source import quoted
 
 _REMEDY = (
     "Call `wait()` on that call's own Work first. Until then the output may hold its old values,"

@@ -11,20 +11,20 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from rankguard._call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
 from rankguard._checks.evidence import Comparison
 from rankguard._deep.averaging import result_is_averaged
 from rankguard._deep.lineage import tensors_behind_the_call
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._exchange.check import LATER
-from rankguard._finding import Problem
-from rankguard._intercept.backward import is_running_backward
-from rankguard._intercept.tensors import filled_bases, place_of, version_of
-from rankguard._journal.group import GroupState
-from rankguard._journal.readings import download, layouts_of
-from rankguard._journal.record import Reading, peek
-from rankguard._site import Site
-from rankguard._source import quoted
+from rankguard._hooks.backward import is_running_backward
+from rankguard._hooks.tensors import filled_bases, place_of, version_of
+from rankguard._model.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.readings import download, layouts_of
+from rankguard._record.record import Reading, peek
+from rankguard._report.source import quoted
 
 _MOST_SUMS = 4096
 _FIRST_VALUES = 32

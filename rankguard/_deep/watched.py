@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from rankguard._call import Call, Chunks, Span, require_memory
 from rankguard._checks.evidence import Comparison, Evidence
-from rankguard._finding import Problem
-from rankguard._intercept.backward import context_of_call, program_thread
-from rankguard._intercept.tripwire import Tripwire
-from rankguard._journal.group import GroupState
-from rankguard._journal.readings import read_digests
-from rankguard._journal.record import Reading
-from rankguard._overlap import extent_of, spans_meet
-from rankguard._reporting.reporter import reporter
-from rankguard._site import Site
+from rankguard._hooks.backward import context_of_call, program_thread
+from rankguard._hooks.tripwire import Tripwire
+from rankguard._memory.overlap import extent_of, spans_meet
+from rankguard._model.call import Call, Chunks, Span, require_memory
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.readings import read_digests
+from rankguard._record.record import Reading
+from rankguard._report.reporter import reporter
 
 
 class Ending(enum.IntEnum):

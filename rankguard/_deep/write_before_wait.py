@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from rankguard._call import ALL_REDUCE, BROADCAST, REDUCE, Call, span_of
 from rankguard._checks.evidence import Comparison
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._exchange.check import LATER
-from rankguard._finding import Problem
-from rankguard._intercept.backward import is_in_custom_forward
-from rankguard._intercept.tensors import version_of
-from rankguard._journal.record import Reading, peek
-from rankguard._overlap import share_memory
-from rankguard._source import quoted
+from rankguard._hooks.backward import is_in_custom_forward
+from rankguard._hooks.tensors import version_of
+from rankguard._memory.overlap import share_memory
+from rankguard._model.call import ALL_REDUCE, BROADCAST, REDUCE, Call, span_of
+from rankguard._model.finding import Problem
+from rankguard._record.record import Reading, peek
+from rankguard._report.source import quoted
 
 _REMEDY = (
     "Call `wait()` first, or give the call a tensor of its own. Until then the backend may read or"

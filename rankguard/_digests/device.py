@@ -12,11 +12,11 @@ from functools import cache
 
 import torch
 
-from rankguard._call import Chunks, Parts, require_memory
+from rankguard._base.signals import is_interruption
 from rankguard._digests.torch_ops import TILE_BYTES, digests_by_torch_ops, keys_and_weights, mix
 from rankguard._digests.triton_trial import require_that_it_compiles, target_of
-from rankguard._reporting import log
-from rankguard._signals import is_interruption
+from rankguard._logging import log
+from rankguard._model.call import Chunks, Parts, require_memory
 
 Digester = Callable[[Chunks], torch.Tensor]
 

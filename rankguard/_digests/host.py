@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 import torch
 from xxhash import xxh3_64, xxh3_64_digest
 
-from rankguard import _reasons as reasons
-from rankguard._call import Parts, Unreadable
+from rankguard._model import reasons
+from rankguard._model.call import Parts, Unreadable
 
 _BLOCK_BYTES = 1 << 20
 # Slicing one view of the address space is far quicker than making a view for each tensor. It starts

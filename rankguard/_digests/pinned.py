@@ -10,8 +10,8 @@ from typing import Protocol
 
 import torch
 
-from rankguard import _reasons as reasons
-from rankguard._call import Unreadable
+from rankguard._model import reasons
+from rankguard._model.call import Unreadable
 
 _WORDS = 1 << 19
 

@@ -15,8 +15,8 @@ from typing import TypeVar
 
 import torch
 
-from rankguard._call import Chunks
 from rankguard._digests.host import blocks_of
+from rankguard._model.call import Chunks
 
 TILE_WORDS = 2048
 TILE_BYTES = 4 * TILE_WORDS

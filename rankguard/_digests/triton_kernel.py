@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from rankguard._call import Chunks
 from rankguard._digests.host import write_bytes
 from rankguard._digests.pinned import pinned_ring
 from rankguard._digests.torch_ops import TILE_BYTES, TILE_WORDS
+from rankguard._model.call import Chunks
 
 # Enough to fill a GPU. Each takes every so-many-th tile of one chunk.
 _MOST_PROGRAMS_FOR_A_CHUNK = 1024

@@ -15,8 +15,8 @@ import sys
 
 import torch
 
-from rankguard._call import Chunks
 from rankguard._digests.torch_ops import TILE_WORDS
+from rankguard._model.call import Chunks
 
 _LONGEST_SECONDS = 45
 _PASSED = "the kernel has compiled"  # A program that ignores SIGCHLD hides the exit status.

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from rankguard._doctor.examination import examine_group, report_on
 from rankguard._doctor.results import DoctorReport
-from rankguard._intercept import backends
-from rankguard._intercept.groups import can_keep_rank_order
+from rankguard._hooks import backends
+from rankguard._hooks.groups import can_keep_rank_order
 
 _TIMEOUT = timedelta(minutes=5)
 

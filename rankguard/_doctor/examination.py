@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankguard._call import SCATTER
-from rankguard._context import holding, unguarded
+from rankguard._base.signals import is_interruption
+from rankguard._base.text import first_few, first_line
 from rankguard._doctor.probes import (
     PROBES,
     WORD_BYTES,
@@ -22,9 +22,9 @@ from rankguard._doctor.probes import (
     run_probe,
 )
 from rankguard._doctor.results import DoctorReport, Failure, GroupResult, OpResult, Status
-from rankguard._intercept import backends
-from rankguard._signals import is_interruption
-from rankguard._text import first_few, first_line
+from rankguard._hooks import backends
+from rankguard._model.call import SCATTER
+from rankguard._model.context import holding, unguarded
 from rankguard._version import VERSION
 
 _SIZE_STEP = 16

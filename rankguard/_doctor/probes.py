@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankguard._call import Pattern, Route
-from rankguard._intercept import ops
+from rankguard._hooks import ops
+from rankguard._model.call import Pattern, Route
 
 WORD_BYTES = 8
 # With six bits in each byte, no word is a NaN or an infinity in any float dtype.

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankguard._text import byte_size, printable, short_list
+from rankguard._base.text import byte_size, printable, short_list
 
 Status = Literal["ok", "failed", "skipped"]
 

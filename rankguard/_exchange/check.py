@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from rankguard import _reasons as reasons
+from rankguard._model import reasons
 
 Event = TypeVar("Event")
 
@@ -48,7 +48,7 @@ def summary_of(number: int) -> Value:
 class Skip(NamedTuple):
     """Why a value was not compared."""
 
-    reason: str  # From `_reasons.py`.
+    reason: str  # From `_model/reasons.py`.
     explanation: str = ""
     is_final: bool = False  # No later value will be compared either.
 

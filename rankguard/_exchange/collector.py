@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rankguard import _reasons as reasons
 from rankguard._exchange import budget
 from rankguard._exchange.channel import Channel, Channels
 from rankguard._exchange.check import Check, Skip
 from rankguard._exchange.comparer import Comparer
 from rankguard._exchange.messages import Answer, Poll, Post
 from rankguard._exchange.peers import Peers
+from rankguard._model import reasons
 
 # A pass over all members takes time, so there is this much of a pause after it, for each member.
 _PAUSE_PER_MEMBER = 1e-4

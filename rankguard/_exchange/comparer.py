@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from rankguard import _reasons as reasons
 from rankguard._exchange import budget
 from rankguard._exchange.channel import Channel
 from rankguard._exchange.check import ABSENT, MODULUS, PENDING, Check, Skip, Values
 from rankguard._exchange.messages import Fetch, Run, decode
 from rankguard._exchange.peers import Peers
 from rankguard._exchange.table import Row, Table
+from rankguard._model import reasons
 
 
 class Comparer:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rankguard import _reasons as reasons
 from rankguard._exchange import budget
 from rankguard._exchange.channel import Channel, ChannelKey, Channels
 from rankguard._exchange.check import Check, Skip
@@ -15,6 +14,7 @@ from rankguard._exchange.collector import Collector
 from rankguard._exchange.member import Member
 from rankguard._exchange.messages import Answer, ChannelMessage, Fetch, Poll, Post
 from rankguard._exchange.peers import Peers
+from rankguard._model import reasons
 
 _MOST_HELD_MESSAGES = 1 << 14
 _MOST_CLOSED_GROUPS = 1024

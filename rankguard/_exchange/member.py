@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from rankguard import _reasons as reasons
 from rankguard._exchange import budget
 from rankguard._exchange.channel import Channel, Channels
 from rankguard._exchange.check import ABSENT, LATER, PENDING, Check, Skip
 from rankguard._exchange.messages import Answer, Poll, Post, Run, encode
 from rankguard._exchange.peers import Peers
+from rankguard._model import reasons
 
 
 class _Events:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from rankguard import _reasons as reasons
+from rankguard._base.text import short_list
 from rankguard._exchange.check import Skip
 from rankguard._exchange.messages import Leaving, Message, pieces_of
-from rankguard._text import short_list
+from rankguard._model import reasons
 
 _RANKS_TO_SEARCH = 64
 _RANKS_TO_NAME = 8

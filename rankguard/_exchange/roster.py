@@ -11,7 +11,7 @@ import torch.distributed as dist
 import xxhash
 
 from rankguard._exchange.messages import WIRE_VERSION
-from rankguard._intercept.stores import borrow, connect, inbox_kind
+from rankguard._hooks.stores import borrow, connect, inbox_kind
 from rankguard._version import VERSION
 
 # Each message starts with its sender's rank and address, so that a reply needs no search.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from rankguard._checks.pairing import Pairing
-from rankguard._description import Launched
 from rankguard._exchange.member import Member
-from rankguard._journal.group import GroupState
+from rankguard._model.description import Launched
+from rankguard._record.group import GroupState
 
 
 class WatchedGroup:

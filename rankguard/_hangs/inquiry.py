@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rankguard._checks.mismatches import Mismatch
-from rankguard._description import (
+from rankguard._exchange import budget
+from rankguard._exchange.messages import Explained, Where
+from rankguard._exchange.peers import Peers
+from rankguard._hangs.positions import decode_position
+from rankguard._hangs.stall import Explanation, explain
+from rankguard._model.description import (
     KILLED,
     SILENT,
     Launched,
     Position,
     decode_description,
 )
-from rankguard._exchange import budget
-from rankguard._exchange.messages import Explained, Where
-from rankguard._exchange.peers import Peers
-from rankguard._finding import Problem
-from rankguard._hangs.positions import decode_position
-from rankguard._hangs.stall import Explanation, explain
+from rankguard._model.finding import Problem
 
 
 class Diagnosis(NamedTuple):

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rankguard._description import Description, Positions, ends_of
 from rankguard._hangs.waits import Wait
-from rankguard._reporting.call_table import call_text, rank_list
+from rankguard._model.description import Description, Positions, ends_of
+from rankguard._report.call_table import call_text, rank_list
 
 _CALLS, _MOST_WAITING_ROWS, _MOST_OTHER_ROWS = 4, 4, 4
 WAITING = "waiting"

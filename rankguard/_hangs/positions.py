@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from rankguard._description import (
+from rankguard._exchange.messages import decode, encode
+from rankguard._hangs.group import WatchedGroup
+from rankguard._hangs.program import Program
+from rankguard._model.description import (
     Description,
     Launched,
     Position,
     Threads,
     decode_description,
 )
-from rankguard._exchange.messages import decode, encode
-from rankguard._hangs.group import WatchedGroup
-from rankguard._hangs.program import Program
 
 # Of a large group, only this many members list it in their answers.
 _LISTERS = 8

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from rankguard._description import Launched, Position, Threads
-from rankguard._finding import Problem
-from rankguard._journal.group import GroupState
+from rankguard._model.description import Launched, Position, Threads
+from rankguard._model.finding import Problem
+from rankguard._record.group import GroupState
 
 
 class StallOutcomes(Protocol):

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
-from rankguard._description import (
+from rankguard._hangs.last_calls_grid import WAITING, last_calls_grid
+from rankguard._hangs.waits import Wait, WaitGraph
+from rankguard._model.description import (
     KILLED,
     LEFT,
     RUNNING,
@@ -20,10 +22,8 @@ from rankguard._description import (
     Position,
     Positions,
 )
-from rankguard._finding import Problem
-from rankguard._hangs.last_calls_grid import WAITING, last_calls_grid
-from rankguard._hangs.waits import Wait, WaitGraph
-from rankguard._reporting.call_table import (
+from rankguard._model.finding import Problem
+from rankguard._report.call_table import (
     JOIN_ADVICE,
     MOST_ROWS,
     Row,

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from rankguard._description import UNKNOWN_THREAD, Threads
 from rankguard._exchange.budget import TICK_SECONDS, notice_before_abort
 from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.program import Program
-from rankguard._journal.trace import Place
+from rankguard._model.description import UNKNOWN_THREAD, Threads
+from rankguard._record.trace import Place
 
 DEFAULT_STALL_SECONDS = 60.0
 

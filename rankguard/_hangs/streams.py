@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
-from rankguard._description import Positions
+from rankguard._model.description import Positions
 
 
 def without_calls_behind_a_deadlock(positions: Positions) -> Positions:

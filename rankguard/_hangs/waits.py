@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankguard._call import SEND
-from rankguard._description import (
+from rankguard._hangs.streams import without_calls_behind_a_deadlock
+from rankguard._model.call import SEND
+from rankguard._model.description import (
     ANY_SOURCE,
     KILLED,
     LEFT,
@@ -23,7 +24,6 @@ from rankguard._description import (
     ends_of,
     message_channel,
 )
-from rankguard._hangs.streams import without_calls_behind_a_deadlock
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankguard._description import KILLED, LEFT, RUNNING, Position
 from rankguard._exchange import budget
 from rankguard._exchange.messages import Explained, Here
 from rankguard._exchange.peers import Peers
@@ -24,6 +23,7 @@ from rankguard._hangs.positions import encode_position, own_position
 from rankguard._hangs.program import Program, StallOutcomes
 from rankguard._hangs.stall import explain
 from rankguard._hangs.stall_clock import Activity, StallClock, Suspicion
+from rankguard._model.description import KILLED, LEFT, RUNNING, Position
 
 # Before a hopeless rank exits, and its launcher kills the rest, the one that speaks has done so.
 _EXIT_SECONDS = 1.0

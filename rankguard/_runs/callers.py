@@ -1,11 +1,11 @@
-"""Whose line puts a value out. Unlike `_intercept/sites.py`, this works without torch."""
+"""Whose line puts a value out. Unlike `_hooks/sites.py`, this works without torch."""
 
 from __future__ import annotations
 
 import sys
 from types import FrameType
 
-from rankguard._site import STANDARD_LIBRARY, Site, is_installed, line_of
+from rankguard._model.site import STANDARD_LIBRARY, Site, is_installed, line_of
 
 _RECORDING = ("rankguard._runs.", "rankguard._compare.")
 _PASSING_ON = ("structlog", "wrapt")

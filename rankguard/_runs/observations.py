@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rankguard._context import order_declared
+from rankguard._model.context import order_declared
+from rankguard._model.settings import COMPARE_VARIABLE, OBSERVE_VARIABLE
+from rankguard._model.site import UNKNOWN_SITE, Site
 from rankguard._runs.callers import find_caller
 from rankguard._runs.values import TOO_LARGE, Budget, encode
-from rankguard._settings import COMPARE_VARIABLE, OBSERVE_VARIABLE
-from rankguard._site import UNKNOWN_SITE, Site
 
 STDOUT_FILE = "stdout"
 NO_RANK = "none"

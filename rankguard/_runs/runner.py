@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankguard._reporting.merge import MergedReport, merge_path
+from rankguard._merged.merge import MergedReport, merge_path
+from rankguard._model.settings import OBSERVE_VARIABLE
 from rankguard._runs.observations import STDOUT_FILE, Observation, read_observations
-from rankguard._settings import OBSERVE_VARIABLE
 
 LEAST_TIMEOUT = 20.0
 _STDERR_BYTES = 1 << 16

@@ -6,9 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Protocol
 
-from rankguard import _reasons as reasons
 from rankguard._checks.outcomes import Outcomes
-from rankguard._description import decode_description
 from rankguard._exchange import budget
 from rankguard._exchange.check import Skip
 from rankguard._exchange.exchange import Exchange
@@ -26,7 +24,9 @@ from rankguard._exchange.messages import (
 from rankguard._exchange.peers import Mailbox, Peers
 from rankguard._hangs.program import Program, StallOutcomes
 from rankguard._hangs.watch import Watch
-from rankguard._journal.group import GroupState
+from rankguard._model import reasons
+from rankguard._model.description import decode_description
+from rankguard._record.group import GroupState
 from rankguard._runtime.checks import GroupChecks
 from rankguard._runtime.settlement import Scope, Settlement
 

@@ -9,35 +9,35 @@ from typing import Any
 
 import torch
 
-from rankguard import _reasons as reasons
-from rankguard._call import BARRIER, RECEIVE, SEND, Call, LayOut, Op
 from rankguard._checks.sends import Sends
-from rankguard._context import unguarded
 from rankguard._deep.guard import DeepGuard
-from rankguard._intercept.backends import name_of
-from rankguard._intercept.backward import program_thread
-from rankguard._intercept.devices import (
+from rankguard._hooks.backends import name_of
+from rankguard._hooks.backward import program_thread
+from rankguard._hooks.devices import (
     capturing_anywhere,
     capturing_graph,
     is_any_graph_being_captured,
 )
-from rankguard._intercept.launch import Launch
-from rankguard._intercept.listener import Captured
-from rankguard._intercept.rules import GLOO, kind_of
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.work import raw_is_completed, raw_wait
-from rankguard._journal.group import GroupState
-from rankguard._journal.implied import is_implied, succeeds, way_to_join
-from rankguard._journal.in_flight import CallsInFlight, InFlight
-from rankguard._journal.readings import current_stream, prepare_device
-from rankguard._journal.traffic import traffic
-from rankguard._reporting.internal_errors import log_internal_errors, reason_for
-from rankguard._reporting.reporter import ANY_GROUP, reporter
+from rankguard._hooks.launch import Launch
+from rankguard._hooks.listener import Captured
+from rankguard._hooks.rules import GLOO, kind_of
+from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.work import raw_is_completed, raw_wait
+from rankguard._logging.internal_errors import log_internal_errors, reason_for
+from rankguard._model import reasons
+from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut, Op
+from rankguard._model.context import unguarded
+from rankguard._model.site import UNKNOWN_SITE, Site
+from rankguard._record.group import GroupState
+from rankguard._record.implied import is_implied, succeeds, way_to_join
+from rankguard._record.in_flight import CallsInFlight, InFlight
+from rankguard._record.readings import current_stream, prepare_device
+from rankguard._record.traffic import traffic
+from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runtime.completion import on_complete
 from rankguard._runtime.job import Job
 from rankguard._runtime.launch import launch_call, reason_nothing_runs, stream_id, takes_a_number
 from rankguard._runtime.slotless import launch_in_trace, launch_message, launch_without_slots
-from rankguard._site import UNKNOWN_SITE, Site
 
 
 class _Window(threading.local):

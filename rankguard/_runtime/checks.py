@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from rankguard._call import PATTERNS
 from rankguard._checks import sends
 from rankguard._checks.delivery import Delivery
 from rankguard._checks.evidence import EvidenceCheck
@@ -12,8 +11,9 @@ from rankguard._deep import broadcasts, datasets, loop_order, reduced_twice, wri
 from rankguard._exchange.exchange import Roles
 from rankguard._exchange.peers import Peers
 from rankguard._hangs.group import WatchedGroup
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record
+from rankguard._model.call import PATTERNS
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record
 
 # A collector needs all of them, even if its own rank is not in deep mode.
 COMPARISONS = (

@@ -5,21 +5,21 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from rankguard._bell import Bell
-from rankguard._call import BARRIER, Call, Unreadable, require_memory
+from rankguard._base.bell import Bell
 from rankguard._checks.slots import check_own_slot
 from rankguard._exchange import budget
-from rankguard._finding import Problem
-from rankguard._journal.group import GroupState
-from rankguard._journal.in_flight import InFlight
-from rankguard._journal.readings import read_digests, read_samples
-from rankguard._journal.record import Record, State, peek
-from rankguard._reporting.internal_errors import log_internal_error, reason_for
-from rankguard._reporting.reporter import reporter
+from rankguard._logging.internal_errors import log_internal_error, reason_for
+from rankguard._model.call import BARRIER, Call, Unreadable, require_memory
+from rankguard._model.finding import Problem
+from rankguard._model.taps import gather_taps
+from rankguard._record.group import GroupState
+from rankguard._record.in_flight import InFlight
+from rankguard._record.readings import read_digests, read_samples
+from rankguard._record.record import Record, State, peek
+from rankguard._report.reporter import reporter
 from rankguard._runtime.job import Job
 from rankguard._runtime.respond import conclude, report_early
 from rankguard._runtime.thread import Audit
-from rankguard._taps import gather_taps
 
 # Under `log`, how long a rank that knows its output to be wrong waits to learn the whole order.
 _WHOLE_ORDER_SECONDS = 0.5

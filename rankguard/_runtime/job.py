@@ -9,22 +9,22 @@ from typing import Any
 
 import xxhash
 
-from rankguard import _reasons as reasons
-from rankguard._call import Group
+from rankguard._base.signals import is_interruption
+from rankguard._base.text import first_line
 from rankguard._chaos.injector import Injector, start_injector
 from rankguard._exchange.roster import Roster
-from rankguard._finding import Problem
-from rankguard._intercept import backends
-from rankguard._intercept.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
-from rankguard._intercept.stores import is_placeholder, may_host_store, store_in
-from rankguard._journal.group import GroupState
-from rankguard._journal.traffic import traffic
-from rankguard._reporting.last_calls import LastCalls
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks import backends
+from rankguard._hooks.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
+from rankguard._hooks.stores import is_placeholder, may_host_store, store_in
+from rankguard._model import reasons
+from rankguard._model.call import Group
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.traffic import traffic
+from rankguard._report.last_calls import LastCalls
+from rankguard._report.reporter import reporter
 from rankguard._runtime.thread import Audit
-from rankguard._signals import is_interruption
-from rankguard._site import Site
-from rankguard._text import first_line
 
 _NO_STORE = (
     "the job has no store through which ranks could compare their calls, and RANKGUARD_STORE"

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from rankguard import _reasons as reasons
-from rankguard._bell import Bell
-from rankguard._call import Call, LayOut, Parts, Unreadable, tensors_of
-from rankguard._chaos import selection
-from rankguard._intercept.devices import (
+from rankguard._base.bell import Bell
+from rankguard._base.signals import is_interruption
+from rankguard._hooks.devices import (
     capturing_anywhere,
     capturing_graph,
     graph_being_captured,
     is_warming_up,
 )
-from rankguard._intercept.launch import Launch
-from rankguard._intercept.rules import GLOO
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.tensors import has_memory
-from rankguard._intercept.windows import estimating_time, inside_window
-from rankguard._intercept.work import raw_is_completed
-from rankguard._journal.group import GroupState
-from rankguard._journal.in_flight import CallsInFlight, InFlight
-from rankguard._journal.readings import current_stream, prepare_output, read_digests, read_samples
-from rankguard._journal.record import Record
-from rankguard._journal.samples import sampled_receivers
-from rankguard._journal.templates import Template
-from rankguard._journal.traffic import traffic
-from rankguard._reporting.internal_errors import log_internal_error
-from rankguard._reporting.ledger import next_serial
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks.launch import Launch
+from rankguard._hooks.rules import GLOO
+from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.tensors import has_memory
+from rankguard._hooks.windows import estimating_time, inside_window
+from rankguard._hooks.work import raw_is_completed
+from rankguard._logging.internal_errors import log_internal_error
+from rankguard._model import chaos_selection as selection
+from rankguard._model import reasons
+from rankguard._model.call import Call, LayOut, Parts, Unreadable, tensors_of
+from rankguard._model.site import UNKNOWN_SITE
+from rankguard._record.group import GroupState
+from rankguard._record.in_flight import CallsInFlight, InFlight
+from rankguard._record.readings import current_stream, prepare_output, read_digests, read_samples
+from rankguard._record.record import Record
+from rankguard._record.samples import sampled_receivers
+from rankguard._record.templates import Template
+from rankguard._record.traffic import traffic
+from rankguard._report.ledger import next_serial
+from rankguard._report.reporter import reporter
 from rankguard._runtime.job import Job
-from rankguard._signals import is_interruption
-from rankguard._site import UNKNOWN_SITE
 
 _UNREADABLE = reasons.INPUT_IN_FLIGHT, reasons.GRAPH_CAPTURE
 

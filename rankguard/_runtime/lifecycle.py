@@ -10,26 +10,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankguard import _reasons as reasons
-from rankguard._call import Group
 from rankguard._checks.rank_order import check_group_order, check_mesh_order
 from rankguard._deep.guard import DeepGuard
-from rankguard._finding import Problem
-from rankguard._intercept import backends
-from rankguard._intercept.devices import capturing_anywhere
-from rankguard._intercept.groups import can_keep_rank_order
-from rankguard._intercept.runtime import no_torch_modes
-from rankguard._intercept.threads import means_lost_contact
-from rankguard._intercept.work import kept_works
-from rankguard._journal.downloads import finish_downloads
-from rankguard._journal.group import GroupState
-from rankguard._journal.in_flight import CallsInFlight
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.reporter import ANY_GROUP, reporter
+from rankguard._hooks import backends
+from rankguard._hooks.devices import capturing_anywhere
+from rankguard._hooks.groups import can_keep_rank_order
+from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.threads import means_lost_contact
+from rankguard._hooks.work import kept_works
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model import reasons
+from rankguard._model.call import Group
+from rankguard._model.finding import Problem
+from rankguard._model.site import Site
+from rankguard._record.downloads import finish_downloads
+from rankguard._record.group import GroupState
+from rankguard._record.in_flight import CallsInFlight
+from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runs.observations import start_observing
 from rankguard._runtime.calls import CallGuard
 from rankguard._runtime.job import Job
-from rankguard._site import Site
 
 _DEVICE_SECONDS = 5.0  # A device may be waiting for a late rank.
 

@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from rankguard._description import Launched, Position, Threads
-from rankguard._finding import Problem, error_for
 from rankguard._hangs.stall_clock import DEFAULT_STALL_SECONDS
-from rankguard._intercept.threads import read_threads, waiting_since
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record
-from rankguard._reporting import log
-from rankguard._reporting.callbacks import AT_EXIT
-from rankguard._reporting.internal_errors import log_internal_errors
-from rankguard._reporting.last_calls import LastCalls, has_died, read_position
-from rankguard._reporting.reporter import ANY_GROUP, reporter
+from rankguard._hooks.threads import read_threads, waiting_since
+from rankguard._logging import log
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._model.description import Launched, Position, Threads
+from rankguard._model.finding import Problem, error_for
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record
+from rankguard._report.callbacks import AT_EXIT
+from rankguard._report.last_calls import LastCalls, has_died, read_position
+from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runtime.respond import conclude
-from rankguard._site import Site
 
 _RELIST_SECONDS = 60.0
 

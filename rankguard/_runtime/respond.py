@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import cast
 
-from rankguard import _reasons as reasons
-from rankguard._call import Parts, tensors_of
-from rankguard._chaos import selection
 from rankguard._checks.slots import check_drill
 from rankguard._checks.verdict import judge
 from rankguard._exchange.check import Skip
-from rankguard._finding import Problem, Verdict, error_for
-from rankguard._intercept.runtime import below_autograd
-from rankguard._journal.group import GroupState
-from rankguard._journal.readings import may_load_kernels
-from rankguard._journal.record import Record, State, peek
-from rankguard._reorder import can_reorder, inverse, reorder
-from rankguard._reporting.internal_errors import log_internal_error
-from rankguard._reporting.ledger import PERMUTED
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks.runtime import below_autograd
+from rankguard._logging.internal_errors import log_internal_error
+from rankguard._memory.reorder import can_reorder, inverse, reorder
+from rankguard._model import chaos_selection as selection
+from rankguard._model import reasons
+from rankguard._model.call import Parts, tensors_of
+from rankguard._model.finding import Problem, Verdict, error_for
+from rankguard._record.group import GroupState
+from rankguard._record.readings import may_load_kernels
+from rankguard._record.record import Record, State, peek
+from rankguard._report.ledger import PERMUTED
+from rankguard._report.reporter import reporter
 
 
 def conclude(record: Record, state: GroupState, outputs: Parts = ()) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rankguard._exchange.member import Member
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record, State
-from rankguard._journal.trace import PAIRING
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record, State
+from rankguard._record.trace import PAIRING
 from rankguard._runtime.checks import GroupChecks
 
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
-from rankguard import _reasons as reasons
-from rankguard._call import MONITORED_BARRIER, Call, Op
+from rankguard._base.signals import is_interruption
 from rankguard._checks.sends import Sends
-from rankguard._context import unguarded
-from rankguard._intercept.launch import Launch
-from rankguard._journal.group import GroupState
-from rankguard._journal.templates import Template
-from rankguard._reporting.internal_errors import log_internal_error
-from rankguard._reporting.reporter import reporter
+from rankguard._hooks.launch import Launch
+from rankguard._logging.internal_errors import log_internal_error
+from rankguard._model import reasons
+from rankguard._model.call import MONITORED_BARRIER, Call, Op
+from rankguard._model.context import unguarded
+from rankguard._record.group import GroupState
+from rankguard._record.templates import Template
+from rankguard._report.reporter import reporter
 from rankguard._runtime.launch import reason_nothing_runs, stream_id, takes_a_number
-from rankguard._signals import is_interruption
 
 
 def launch_without_slots(

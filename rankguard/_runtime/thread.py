@@ -10,21 +10,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from rankguard import _reasons as reasons
+from rankguard._base.threads import stay_unlisted
 from rankguard._exchange import budget
 from rankguard._exchange.messages import Leaving, one_piece
 from rankguard._exchange.roster import Roster
-from rankguard._journal.group import GroupState
-from rankguard._journal.record import Record
-from rankguard._reporting import log
-from rankguard._reporting.internal_errors import log_internal_error, log_internal_errors
-from rankguard._reporting.last_calls import LastCalls
-from rankguard._reporting.reporter import reporter
+from rankguard._logging import log
+from rankguard._logging.internal_errors import log_internal_error, log_internal_errors
+from rankguard._model import reasons
+from rankguard._model.site import Site
+from rankguard._record.group import GroupState
+from rankguard._record.record import Record
+from rankguard._report.last_calls import LastCalls
+from rankguard._report.reporter import reporter
 from rankguard._runtime.auditor import Auditor
 from rankguard._runtime.process import Process
 from rankguard._runtime.settlement import Scope, Settlement
-from rankguard._site import Site
-from rankguard._threads import stay_unlisted
 
 _JOIN_SECONDS = 1.0
 # After a wait for verdicts has run out, a peer or the store is probably gone. So for a while the

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankguard._taps import gather_taps
+from rankguard._model.taps import gather_taps
 
 if TYPE_CHECKING:
     import torch
@@ -81,7 +81,7 @@ def gather_by_index(
 
 
 def _tapped(gathered: Gathered[T]) -> Gathered[T]:
-    from rankguard._intercept.sites import find_site
+    from rankguard._hooks.sites import find_site
 
     for tap in gather_taps:
         tap(find_site(), gathered)

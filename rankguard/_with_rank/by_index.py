@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankguard._text import first_few
+from rankguard._base.text import first_few
 from rankguard._with_rank.transport import gather_tagged, require_plain
 
 _OP = "gather_by_index"

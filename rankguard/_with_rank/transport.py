@@ -8,15 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankguard import _reasons as reasons
-from rankguard._call import Group
-from rankguard._context import holding, unguarded
+from rankguard._base.text import first_few
 from rankguard._digests.host import as_bytes
-from rankguard._finding import Problem, error_for
-from rankguard._intercept import backends
-from rankguard._intercept.sites import find_site
-from rankguard._reporting.reporter import reporter
-from rankguard._text import first_few
+from rankguard._hooks import backends
+from rankguard._hooks.sites import find_site
+from rankguard._model import reasons
+from rankguard._model.call import Group
+from rankguard._model.context import holding, unguarded
+from rankguard._model.finding import Problem, error_for
+from rankguard._report.reporter import reporter
 from rankguard._with_rank.envelope import Envelope, aligned, pack, slots_by_rank, unpack
 
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import rankguard
-from rankguard._call import Chunks
 from rankguard._digests.device import device_digests
 from rankguard._digests.torch_ops import digests_by_torch_ops
+from rankguard._model.call import Chunks
 from tests.gpu.job import Check
 from tests.timing import interleaved
 

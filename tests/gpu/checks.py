@@ -14,11 +14,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from rankguard._call import Chunks
 from rankguard._cli import main
-from rankguard._context import holding, unguarded
 from rankguard._digests.device import device_digests, digester_for
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_torch_ops
+from rankguard._model.call import Chunks
+from rankguard._model.context import holding, unguarded
 from tests import faults, routes, stand_in
 from tests.gpu.job import Check
 

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from rankguard._context import holding
-from rankguard._intercept import devices, kernels
+from rankguard._hooks import devices, kernels
+from rankguard._model.context import holding
 from tests import stand_in
 
 # Forking is quicker, and a GPU does not allow it.

@@ -1,0 +1,92 @@
+"""The events that interception produces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from rankguard._hooks.launch import Launch
+from rankguard._model.call import Call, LayOut, Op
+from rankguard._model.site import Site
+
+# What the listener has noted of a graph's calls during its capture.
+Captured = dict[Any, Any]
+
+
+class CallListener(Protocol):
+    @property
+    def watching(self) -> bool:
+        """Whether a wait or a write could matter now. If not, they are skipped, for speed."""
+
+    def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None: ...
+
+    def own_collective(self, call: Call, launch: Launch) -> None:
+        """One with slots that rankguard's own functions make, and check for themselves."""
+
+    def collective_without_slots(
+        self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
+    ) -> None: ...
+
+    def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
+        """A send or a receive."""
+
+    def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
+
+    def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
+        """The program calls a backend itself. Its peers may make that call through the group."""
+
+    def raw_message(self, backend: Any) -> None:
+        """Likewise for a send or a receive."""
+
+    def missed_call(self) -> None:
+        """A call may have been launched without the listener's knowledge."""
+
+    def missed_pairing(self, op: str | None) -> None:
+        """Likewise, for a collective without slots, or with None for a message."""
+
+    def lost_contact(self) -> None:
+        """A call has failed, for lack of a peer or of time. The program is about to learn that."""
+
+    def completed(self, work: Any, waited: bool, with_timeout: bool = False) -> None: ...
+
+    def window_closed(self, work: Any) -> None:
+        """The calls of a coalescing window have started, under one Work or under none."""
+
+    def lost(self, work: Any, reason: str) -> None: ...
+
+    def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+    def device_synchronized(self) -> None: ...
+
+    def graph_replayed(self, captured: Captured | None) -> None:
+        """`captured` is None if the graph's capture was not seen."""
+
+
+class GroupListener(Protocol):
+    def job_starting(self, store: Any, rank: int, size: int) -> None: ...
+
+    def job_shrunk(self, process_group: Any) -> None:
+        """The job has ended, and its survivors go on in this default group, with new ranks."""
+
+    def group_created(self, process_group: Any, global_ranks: Sequence[int]) -> None: ...
+
+    def second_world_created(self, process_group: Any) -> None:
+        """The group has a store of its own, and its ranks are not this job's."""
+
+    def timeout_changed(self) -> None: ...
+
+    def timeouts_extended(self, seconds: float) -> None: ...
+
+    def group_named(self, name: object) -> Any | None: ...
+
+    def group_ending(self, process_group: Any | None, may_raise: bool) -> None:
+        """`None` stands for the whole job."""
+
+    def ranks_requested(
+        self, op: str, process_group: Any, asked: Sequence[int], site: Site
+    ) -> None: ...
+
+    def mesh_created(self, dimensions: Sequence[tuple[str, Any, list[int]]], site: Site) -> None:
+        """Each dimension comes as its name, its group, and this rank's row of the mesh."""

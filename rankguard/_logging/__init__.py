@@ -1,0 +1,1 @@
+"""Writes to the job's log. Nothing here imports torch."""

@@ -1,0 +1,129 @@
+"""The program's structlog context variables, copied at the moment of a call.
+
+A copy is JSON text: it cannot change, holds none of the program's objects, and shows its size.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import enum
+import itertools
+import json
+import math
+import numbers
+import pathlib
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from contextvars import Context, copy_context
+from typing import Any
+
+from rankguard._base.signals import is_interruption
+
+_MOST_VARIABLES = 32
+_MOST_ITEMS = 16  # In one variable, however they are nested.
+_LONGEST_TEXT = 200
+_MOST_CHARACTERS = 2000
+_CUT = "..."
+_SCALARS = {str, int, float, bool, type(None)}
+_WORDS = pathlib.PurePath, uuid.UUID, datetime.date, datetime.timedelta, decimal.Decimal
+
+_last: tuple[dict[str, object], str] = {}, ""  # Most calls have the context of the one before.
+
+
+def copy_log_context(outer: Context | None = None) -> str:
+    """This thread's variables over those in `outer`, or "" if there are none."""
+    global _last
+    if (read := _from_structlog("get_contextvars")) is None:
+        return ""
+    variables = read() if outer is None else outer.copy().run(read) | read()
+    if not variables:
+        return ""
+    last, text = _last
+    if variables.keys() != last.keys() or any(variables[name] is not last[name] for name in last):
+        text = _encode(variables)
+        if _SCALARS.issuperset(map(type, variables.values())) and _CUT not in text:
+            _last = variables, text
+    return text
+
+
+def decode_log_context(text: str) -> dict[str, Any]:
+    return json.loads(text) if text else {}
+
+
+def in_log_context(
+    variables: Mapping[str, object], function: Callable[..., object], *args: object
+) -> None:
+    """Call it with these variables bound and no others, for the host's processors."""
+    context = copy_context()
+    clear, bind = _from_structlog("clear_contextvars"), _from_structlog("bind_contextvars")
+    if clear and bind:
+        context.run(clear)
+        context.run(bind, **variables)
+    context.run(function, *args)
+
+
+def _from_structlog(name: str) -> Any:
+    """None if the program has not imported structlog, and so has bound nothing.
+
+    We never import it: that would delay an alert, and hang a worker that is forked meanwhile.
+    """
+    return getattr(sys.modules.get("structlog.contextvars"), name, None)
+
+
+def _encode(variables: Mapping[str, object]) -> str:
+    """Where there is too much, the longest give way: a step must not be lost to a config."""
+    plain = {_cut(name): _plain(value, [_MOST_ITEMS]) for name, value in variables.items()}
+    names = sorted(plain)
+    if len(plain) > _MOST_VARIABLES or len(json.dumps(plain)) > _MOST_CHARACTERS:
+        sizes = {name: len(json.dumps({name: value})) for name, value in plain.items()}
+        shortest = sorted(names, key=sizes.__getitem__)[:_MOST_VARIABLES]
+        room, names = _MOST_CHARACTERS, []
+        for name in shortest:
+            if sizes[name] > room:
+                plain[name] = _CUT
+            if (room := room - len(json.dumps({name: plain[name]}))) < 0:
+                break
+            names.append(name)
+    left_out = {_CUT: f"{len(plain) - len(names)} more"} if len(names) < len(plain) else {}
+    return json.dumps({name: plain[name] for name in sorted(names)} | left_out)
+
+
+def _plain(value: Any, room: list[int]) -> Any:
+    """Any other object is only named: its `repr` may wait for a GPU, or make a collective."""
+    kind = type(value)  # A proxy answers `isinstance` with code of its own.
+    try:
+        if value is None or kind is bool:
+            return value
+        if issubclass(kind, enum.Enum):
+            return _cut(str(value.name))
+        if issubclass(kind, str):
+            return _cut(value)
+        if issubclass(kind, numbers.Integral):
+            return int(value) if int(value).bit_length() <= 128 else "<int>"
+        if issubclass(kind, numbers.Real):
+            return float(value) if math.isfinite(value) else str(float(value))
+        if issubclass(kind, _WORDS):
+            return _cut(str(value))
+        if issubclass(kind, dict):
+            pairs = _first(value.items(), room)
+            items = {str(_plain(key, room)): _plain(item, room) for key, item in pairs}
+            return items | ({_CUT: _CUT} if len(pairs) < len(value) else {})
+        if issubclass(kind, list | tuple | set | frozenset):
+            first = _first(value, room)
+            return [_plain(item, room) for item in first] + [_CUT] * (len(first) < len(value))
+    except Exception as error:  # A subclass's code, or another thread's change.
+        if is_interruption(error):
+            raise
+    return f"<{_cut(kind.__name__)}>"
+
+
+def _first(items: Any, room: list[int]) -> list[Any]:
+    first = list(itertools.islice(items, room[0]))
+    room[0] -= len(first)
+    return first
+
+
+def _cut(text: str) -> str:
+    return text[:_LONGEST_TEXT] + _CUT * (len(text) > _LONGEST_TEXT)

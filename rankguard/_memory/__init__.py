@@ -1,0 +1,1 @@
+"""Where tensors lie in memory, and moving them there."""

@@ -1,0 +1,1 @@
+"""The types and settings that all other packages share. Nothing here imports torch."""

@@ -1,0 +1,13 @@
+"""Where `rankguard compare` listens to a job. At any other time these lists are empty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rankguard._model.site import Site
+
+# Each takes a completed gather's site and slots, and may change the slots in place.
+gather_taps: list[Callable[[Site, Sequence[Any]], None]] = []
+# Each is called as a backward pass starts.
+backward_taps: list[Callable[[], None]] = []

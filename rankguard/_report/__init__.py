@@ -1,0 +1,1 @@
+"""One process's counts, findings and report file. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The log, the counters and the report files. Nothing here imports torch."""
