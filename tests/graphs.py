@@ -23,7 +23,7 @@ def install(module="cuda"):
         def capture(self):
             """The calls run once now, though a real capture would only record them."""
             self.capture_begin()
-            with mock.patch("rankguard._runtime.launch.capturing_graph", return_value=True):
+            with mock.patch("rankguard._runtime.devices.capturing_graph", return_value=True):
                 eagerly()
             self.capture_end()
             return self

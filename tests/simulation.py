@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from rankguard._checks.verdict import judge
 from rankguard._exchange import budget
 from rankguard._hooks.launch import Launch
-from rankguard._model.call import ALL_GATHER, SCATTER, Group, Op, Route
+from rankguard._model.call import ALL_GATHER, ALL_PATTERNS, SCATTER, Call, Group, Op, Route
 from rankguard._model.description import Description, Threads
 from rankguard._model.site import UNKNOWN_SITE
 from rankguard._record.group import GroupState
@@ -62,7 +62,7 @@ class Rank:
         self.world, self.rank = world, rank
         self.states, self.plans, self.outcomes = {}, {}, {}
         self.inbox, self.contacts = [], set()
-        self.running, self.farewell = rank not in world.unguarded, None
+        self.running, self.last_message = rank not in world.unguarded, None
         self.calling = True
         self.wake_at = self.delivered_at = 0.0
         self.open_bytes = self.peak_bytes = 0
@@ -78,8 +78,8 @@ class Rank:
             if rank in self.world.unguarded:
                 return False
             self.contacts.add(rank)
-            if (farewell := self.world.ranks[rank].farewell) is not None:
-                self.world.carry(rank, self.rank, farewell)
+            if (last_message := self.world.ranks[rank].last_message) is not None:
+                self.world.carry(rank, self.rank, last_message)
         return True
 
     def send(self, messages):
@@ -87,9 +87,9 @@ class Rank:
             if self.find(rank):
                 self.world.carry(self.rank, rank, message)
 
-    def leave(self, farewell):
-        self.farewell = farewell
-        self.send((rank, farewell) for rank in self.contacts - {self.rank})
+    def leave(self, last_message):
+        self.last_message = last_message
+        self.send((rank, last_message) for rank in self.contacts - {self.rank})
 
     def is_first_to(self, act):
         self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
@@ -158,10 +158,12 @@ class Rank:
         call = Description(trace.key, key, pattern, pattern, place, **fields)
         if call not in self.templates:
             self.templates[call] = make_template(call, self.rank, tally=self.tally)
+        route = Route(ALL_PATTERNS[pattern])
+        made = Call(None, route, None, None, "cpu", True, thread=threading.get_ident())
         if call.is_message:
-            trace.launch_message(Launch.nothing(), self.templates[call])
+            trace.launch_message(made, Launch.nothing(), self.templates[call])
         else:
-            trace.launch(Launch.nothing(), (self.templates[call],), record=record)
+            trace.launch(made, Launch.nothing(), (self.templates[call],), record)
         self.waiting = self.world.now if waits else None
 
     def wake(self, at):

@@ -122,7 +122,9 @@ def test_waiting_for_a_later_call_completes_the_earlier_ones():
 
 def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
     capturing = []
-    monkeypatch.setattr("rankguard._runtime.launch.capturing_graph", lambda device: bool(capturing))
+    monkeypatch.setattr(
+        "rankguard._runtime.devices.capturing_graph", lambda device: bool(capturing)
+    )
 
     def program(rank):
         # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankguard._model.description import Description
-from rankguard._report.last_calls import MOST_CALLS, LastCalls, fitted, read_position
+from rankguard._report.last_calls import MOST_CALLS, LastCalls, entry_for, read_position
 from tests.jobs import assert_clean, log_of, report_on, run_job
 from tests.test_hangs import dies
 
@@ -23,7 +23,7 @@ CALL = Description("key", "0", "barrier", "barrier")
 def test_the_latest_calls_come_back_in_order_whatever_their_text(labels, padding):
     ring = LastCalls()
     for number, label in enumerate(labels, 1):
-        ring.write(*fitted(CALL._replace(label=label, lines=("é" * padding,))), number)
+        ring.write(entry_for(CALL._replace(label=label, lines=("é" * padding,))), number)
     calls = ring.read()
     assert [call.number for call in calls] == list(range(1, len(labels) + 1))[-MOST_CALLS:]
     for number, call, _, _ in calls:
@@ -37,7 +37,7 @@ def test_a_damaged_file_loses_calls_and_invents_none(tmp_path_factory, offset, b
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("calls")))
         (ring := LastCalls()).open("job", 0)
     for number, call in calls:
-        ring.write(*fitted(call), number)
+        ring.write(entry_for(call), number)
     with open(ring.path, "r+b") as file:
         [byte] = os.pread(file.fileno(), 1, 2048 + offset)
         os.pwrite(file.fileno(), bytes([byte ^ bits]), 2048 + offset)

@@ -562,3 +562,14 @@ def test_a_rank_that_switches_off_one_call_early_is_missed_at_that_call(early):
 
     (finding,) = run_job(program)[1 - early].findings
     assert (finding.kind, finding.op) == ("guard_inactive", "broadcast")
+
+
+def test_findings_of_all_checks_share_one_number():
+    def program(rank):
+        dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32))
+        for _ in range(5):
+            dist.all_reduce(torch.ones(1))
+        dist.all_gather([torch.zeros(1)] * 2, torch.full((1,), float(rank)))
+
+    found = {finding.kind: finding.sequence for finding in run_job(program)[0].findings}
+    assert found == {"dtype_mismatch": 1, "aliased_output": 7}

@@ -1,5 +1,8 @@
 """A send against its receive: the mistakes, and the correct programs that look like them."""
 
+import contextlib
+import os
+import signal
 import threading
 
 import pytest
@@ -90,6 +93,43 @@ def test_a_mistake_is_found_in_a_subgroup_and_among_other_tags():
     ranks = run_job(program, 3)
     assert [rank.kinds for rank in ranks] == [[], ["dtype_mismatch"], ["dtype_mismatch"]]
     assert counts_of(ranks) == [(0, {}), (100, {}), (100, {})]
+
+
+@pytest.mark.parametrize("then", [dist.barrier, lambda: None], ids=["goes on", "ends"])
+@pytest.mark.parametrize(
+    ("received", "kind"), [(zeros(3), "shape_mismatch"), (zeros(4).half(), "dtype_mismatch")]
+)
+def test_the_sender_tells_of_a_receive_so_small_that_gloo_aborts_its_rank(received, kind, then):
+    def program(rank):
+        pass_on(rank, zeros(4), zeros(4))
+        with contextlib.suppress(RuntimeError):
+            pass_on(rank, zeros(4), received)
+            then()
+
+    sender, receiver = run_job(program, dying=[1])
+    assert (set(*findings_of([sender])), receiver.status) == ({(kind, "error")}, -signal.SIGABRT)
+    assert sender.stderr.count(f"{kind} in send") == 1
+    assert_row(sender.stderr, "rank 1", "recv", line_of(pass_on, "dist.recv"))
+
+
+@pytest.mark.parametrize("doubt", [None, "any source", "tag"])
+def test_the_report_tells_of_it_if_both_ranks_are_killed_and_their_numbers_are_sure(
+    doubt, tmp_path
+):
+    def program(rank):
+        if doubt == "any source":
+            dist.recv(zeros(4)) if rank else dist.send(zeros(4), 1)
+            pass_on(rank, zeros(1), zeros(1))
+        elif doubt == "tag":
+            by_tags_out_of_order(rank, tags=(0, 64))
+        else:
+            pass_on(rank, zeros(4), zeros(1))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    env = {"RANKGUARD_REPORT": str(tmp_path), "TMPDIR": str(tmp_path)}
+    run_job(program, env=env, dying=[0, 1])
+    found = {(f["kind"], f["op"]) for f in report_on(tmp_path)[1]["findings"]}
+    assert found == (set() if doubt else {("shape_mismatch", "send"), ("shape_mismatch", "recv")})
 
 
 @stand_in_built

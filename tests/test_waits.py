@@ -49,7 +49,7 @@ BARRIER, FROM_ANYONE = call("barrier"), call("recv", ANY_SOURCE)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "missing", "doomed"),
+    ("ranks", "missing", "hopeless"),
     [
         pytest.param([([BARRIER], {}), ([], GONE)], {0: [1]}, {0}, id="for one that has left"),
         pytest.param([([BARRIER], {}), ([], BUSY)], {0: [1]}, set(), id="for one that is busy"),
@@ -161,10 +161,10 @@ BARRIER, FROM_ANYONE = call("barrier"), call("recv", ANY_SOURCE)
         ),
     ],
 )
-def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, doomed):
+def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, hopeless):
     graph = WaitGraph(job(*ranks))
     assert {rank: list(waits[0].missing) for rank, waits in graph.waits.items()} == missing
-    assert graph.doomed == doomed
+    assert graph.hopeless == hopeless
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, doomed):
 )
 def test_a_rank_has_not_sent_only_if_all_its_sends_are_known(fields, is_known):
     graph = WaitGraph(job(([call("recv", 1)], {}), ([], fields)))
-    assert (list(graph.waits[0][0].missing), graph.doomed) == ([1], {0} if is_known else set())
+    assert (list(graph.waits[0][0].missing), graph.hopeless) == ([1], {0} if is_known else set())
 
 
 def test_a_cycle_is_called_breakable_unless_it_is_proved():

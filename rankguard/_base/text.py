@@ -71,7 +71,7 @@ def short_list(items: Sequence[object]) -> str:
 
 
 def ranks_text(ranks: Collection[int]) -> str:
-    return f"rank{'s' * (len(ranks) != 1)} {ranges(ranks) or '?'}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {ranges(ranks) or '?'}"
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -79,7 +79,8 @@ class Baseline:
         for stream in sorted(self._printed.keys() | printed.keys(), key=lambda s: s == _STDOUT):
             changes = self._changed_lines(stream, printed.get(stream, []))
             if lines := [line for pair in changes[:_MOST_LINES] for line in _shown(*pair)]:
-                more = [f"  and {len(changes) - _MOST_LINES:,} more"] * (len(changes) > _MOST_LINES)
+                rest = len(changes) - _MOST_LINES
+                more = [f"  and {rest:,} more"] if rest > 0 else []
                 return Change(f"{stream} changed", (*lines, *more))
         return None
 
@@ -145,4 +146,4 @@ def _shown(old: str | None, new: str | None) -> list[str]:
 def _excerpt(line: str, at: int) -> str:
     start = 0 if len(line) <= _LONGEST_LINE else max(at - _LONGEST_LINE // 2, 0)
     end = start + _LONGEST_LINE
-    return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
+    return ("..." if start > 0 else "") + line[start:end] + ("..." if end < len(line) else "")

@@ -70,7 +70,8 @@ class Noise:
         values = {at for at, word in enumerate(shape) if word is None}
         times = {at for at in values if _is_time(words, at)}
         if len(set(map(len, runs))) > 1:
-            self._strays += [shape] * (len(self._strays) < _MOST_PATTERNS)
+            if len(self._strays) < _MOST_PATTERNS:
+                self._strays.append(shape)
             places = values
             self.is_only_time &= bool(times)  # Its words may have been the result.
             self.examples.append(example)

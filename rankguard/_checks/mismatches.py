@@ -12,7 +12,7 @@ from rankguard._model.finding import Problem, Severity
 from rankguard._record.meta import squeezed
 from rankguard._report.call_table import JOIN_ADVICE, call_rows
 
-_BYTES = ("uint8", "int8")
+BYTES = {"uint8", "int8"}  # A program that passes one of these means to reinterpret the data.
 _SAME_ORDER = "Every rank must make the same collectives in the same order."
 
 
@@ -131,7 +131,7 @@ def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mi
     if differ(lambda call: call.module, ""):
         return _MODULE
     if pattern is BROADCAST:  # It only copies bytes, and a program may mean to reinterpret them.
-        typed = differ(lambda call: "" if call.dtype in _BYTES else call.dtype, "")
+        typed = differ(lambda call: "" if call.dtype in BYTES else call.dtype, "")
         return _DTYPE._replace(severity="warning") if typed and not is_empty else None
     return _SHAPE if differ(lambda call: _layout(call.shape)) else None
 
@@ -149,7 +149,8 @@ def mismatch_problem(
         )
     remedy = mismatch.remedy
     if mismatch.ends_pairing:
-        lines += [parting] * bool(parting)
+        if parting:
+            lines.append(parting)
         if len({call.by_ddp for call in calls}) > 1:
             remedy += f"\n{JOIN_ADVICE}"
     return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)

@@ -41,6 +41,7 @@ class Pairing(Check[Template]):
         # These serve on the collector.
         self.partings = Partings()
         self._allowance = FindingAllowance(state.group.size)
+        self._description_in = lru_cache(maxsize=256)(_description_in)
         self._last_verdict: tuple[int, Any, Skip] | None = None  # A number, its result, the rest's.
 
     def read(self, event: Template, in_full: bool) -> Value:
@@ -52,10 +53,10 @@ class Pairing(Check[Template]):
 
     def compare(self, values: Values) -> Mapping[int, Any]:
         if len(values.distinct) == 1 and not (values.missing or self._last_verdict):
-            if (call := _description_in(values.distinct[0][0])).pattern:
+            if (call := self._description_in(values.distinct[0][0])).pattern:
                 self.partings.see_agreement(call.stack)
             return {}
-        calls = {_description_in(data): ranks for data, ranks in values.distinct}
+        calls = {self._description_in(data): ranks for data, ranks in values.distinct}
         result = self._result_for(values, calls)
         return {} if result is None else {r: result for ranks in calls.values() for r in ranks}
 

@@ -8,37 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from xxhash import xxh3_64_intdigest
 
 from rankguard._checks.evidence import Comparison, Evidence
+from rankguard._checks.mismatches import BYTES, Mismatch
 from rankguard._exchange.check import Skip
-from rankguard._hooks.backward import program_thread
 from rankguard._model import reasons
-from rankguard._model.call import RECEIVE
+from rankguard._model.call import TAGS_TOLD_APART, Call
 from rankguard._model.description import ANY_SOURCE, Description, decode_description, ends_of
-from rankguard._model.finding import Problem, Severity
+from rankguard._model.finding import Problem
 from rankguard._record.group import GroupState
 from rankguard._record.templates import Template
 from rankguard._report.call_table import call_rows
 from rankguard._report.reporter import reporter
 
-_BYTES = ("uint8", "int8")  # A program that uses one of these means to reinterpret the data.
-
-
-class Misfit(NamedTuple):
-    kind: str
-    severity: Severity
-    what: str
-    remedy: str
-
-
 _ONE_SIZE = "Receive into a tensor of the size that is sent. If that varies, send the size first."
-_TOO_SMALL = Misfit("shape_mismatch", "error", "is smaller than its send", _ONE_SIZE)
-_TOO_LARGE = Misfit("shape_mismatch", "warning", "is larger than its send", _ONE_SIZE)
-_DTYPE = Misfit(
+_TOO_SMALL = Mismatch("shape_mismatch", "error", "is smaller than its send", _ONE_SIZE, blocks=True)
+_TOO_LARGE = Mismatch("shape_mismatch", "warning", "is larger than its send", _ONE_SIZE)
+_DTYPE = Mismatch(
     "dtype_mismatch",
     "warning",
     "has another dtype than its send, so it misreads the bytes",
@@ -47,10 +37,12 @@ _DTYPE = Misfit(
 
 
 @dataclass(slots=True)
-class _Sequence:
+class MessageSequence:
     """This rank's end of the messages that are numbered together."""
 
-    thread: int | None  # None once a second has made a call, since two threads have no order.
+    thread: int
+    is_unsure: bool = False  # This rank cannot tell which of its peer's calls one of its own meets.
+    has_other_tags: bool = False  # Some tag was too large to have numbers of its own.
     tags: int = 0  # The sum of a hash of each tag so far.
 
 
@@ -58,66 +50,59 @@ class Sends:
     """It runs on the program's threads."""
 
     def __init__(self) -> None:
-        self._sequences: WeakKeyDictionary[GroupState, dict[str, _Sequence]] = WeakKeyDictionary()
-        self._from_any_source: WeakKeyDictionary[GroupState, set[int]] = WeakKeyDictionary()
-
-    def before_launch(self, state: GroupState, template: Template) -> None:
-        """Note what would put the numbers in doubt, before another thread can rely on them."""
-        call, thread = template.call, program_thread()
-        if call.root == ANY_SOURCE:
-            self._from_any_source.setdefault(state, set()).add(call.tag)
-            return
-        sequences = self._sequences.setdefault(state, {})
-        if (sequence := sequences.get(template.channel)) is None:
-            sequence = sequences.setdefault(template.channel, _Sequence(thread))
-        if sequence.thread != thread:
-            sequence.thread = None
-
-    def after_launch(self, state: GroupState, template: Template, number: int, tag: int) -> None:
-        """`number` is 0 if the call has none."""
-        call = template.call
-        sequence = self._sequence_of(state, template) if number else None
-        if sequence is None:
-            tally = reporter.ledger.tally_of_check(COMPARISON.name)
-            tally.seen += 1
-            tally.skipped[state.trace.refusal or reasons.UNSURE_PARTNER] += 1
-            return
-        # Several tags share their numbers, and may overtake each other. The nth send and the nth
-        # receive are one message if they have one tag, and the earlier ones had the same tags.
-        tag = tag if state.rules.matches_tags else 0
-        sequence.tags += xxh3_64_intdigest(b"%d" % tag) if tag else 0
-        value = (tag, sequence.tags), template.text, not state.rules.on_stream
-        channel = state.channels.get(str(call.tag), ends_of(template.channel))
-        evidence = Evidence(
-            COMPARISON, lambda: value, _problem, call.op, template.site, expires=True
+        # By pattern, the other end, and the tag as it is numbered.
+        self._sequences: WeakKeyDictionary[GroupState, dict[Any, MessageSequence]] = (
+            WeakKeyDictionary()
         )
-        evidence.submit(channel, number)
-        channel.reached = number
 
-    def _sequence_of(self, state: GroupState, template: Template) -> _Sequence | None:
-        """None if this rank cannot tell which of its peer's calls this one meets."""
-        call = template.call
-        if call.pattern == RECEIVE.name and call.tag in self._from_any_source.get(state, ()):
-            return None
-        if not (state.rules.checks_slots and state.counts_all_messages) or state.trace.refusal:
-            return None
-        sender, receiver = ends_of(template.channel)
-        sequence = self._sequences[state][template.channel]
-        return None if sequence.thread is None or sender == receiver else sequence
+    def before_launch(self, state: GroupState, call: Call) -> MessageSequence:
+        """Note what puts the numbers in doubt, before another thread can rely on them."""
+        pattern, peer = call.route
+        tag, sequences = call.tag % TAGS_TOLD_APART, self._sequences.setdefault(state, {})
+        sequence = sequences.setdefault((pattern, peer, tag), MessageSequence(call.thread))
+        sequence.is_unsure |= (
+            sequence.thread != call.thread  # Two threads' calls have no order.
+            or (pattern, ANY_SOURCE, tag) in sequences
+            or peer == state.group.rank
+            or not (state.rules.checks_slots and state.counts_all_messages)
+        )
+        sequence.has_other_tags |= tag != call.tag
+        call.is_unsure = sequence.is_unsure or sequence.has_other_tags
+        return sequence
 
 
-def misfit_of(send: Description, receive: Description, may_be_larger: bool) -> Misfit | None:
+def submit_message(
+    state: GroupState, sequence: MessageSequence, template: Template, number: int, tag: int
+) -> None:
+    """After the launch. `number` is 0 if the call has none."""
+    if sequence.is_unsure or state.trace.refusal or not number:
+        tally = reporter.ledger.tally_of_check(COMPARISON.name)
+        tally.seen += 1
+        tally.skipped[state.trace.refusal or reasons.UNSURE_PARTNER] += 1
+        return
+    # Several tags share their numbers, and may overtake each other. The nth send and the nth
+    # receive are one message if they have one tag, and the earlier ones had the same tags.
+    sequence.tags += xxh3_64_intdigest(b"%d" % tag)
+    value = (tag, sequence.tags), template.entry.text, not state.rules.on_stream
+    channel = state.channels.get(str(template.call.tag), ends_of(template.channel))
+    op, site = template.call.op, template.site
+    Evidence(COMPARISON, lambda: value, _problem, op, site, expires=True).submit(channel, number)
+    channel.reached = number
+
+
+def misfit_of(send: Description, receive: Description, may_be_larger: bool) -> Mismatch | None:
     """`may_be_larger` if the backend lets a receive have room to spare, as gloo does."""
     if send.nbytes is None or receive.nbytes is None:
         return None
-    if send.nbytes and send.dtype != receive.dtype and not {send.dtype, receive.dtype} & {*_BYTES}:
-        return _DTYPE._replace(severity="error") if receive.nbytes < send.nbytes else _DTYPE
-    if receive.nbytes < send.nbytes:
+    is_too_small = receive.nbytes < send.nbytes
+    if send.nbytes and send.dtype != receive.dtype and not {send.dtype, receive.dtype} & BYTES:
+        return _DTYPE._replace(severity="error", blocks=True) if is_too_small else _DTYPE
+    if is_too_small:
         return _TOO_SMALL
     return _TOO_LARGE if receive.nbytes > send.nbytes and not may_be_larger else None
 
 
-def misfit_problem(misfit: Misfit, calls: Mapping[int, Description]) -> Problem:
+def misfit_problem(misfit: Mismatch, calls: Mapping[int, Description]) -> Problem:
     rows = call_rows({call: [rank] for rank, call in calls.items()})
     detail = "\n".join([f"a receive {misfit.what}:", *rows])
     return Problem(misfit.kind, misfit.severity, detail, misfit.remedy)
@@ -135,7 +120,7 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
 
 def _problem(result: tuple[tuple[Any, ...], Mapping[int, bytes]]) -> Problem:
     misfit, texts = result
-    return misfit_problem(Misfit(*misfit), {r: decode_description(t) for r, t in texts.items()})
+    return misfit_problem(Mismatch(*misfit), {r: decode_description(t) for r, t in texts.items()})
 
 
 COMPARISON = Comparison("sends", _compare)

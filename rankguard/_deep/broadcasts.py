@@ -32,7 +32,7 @@ def check_broadcast(watched: Watched) -> Check:
     if not (watched.has_handle or call.site.functional) or not watched.is_settled:
         return
     is_root, tensor = bool(watched.inputs), tensors.pop()
-    kind = call.route.root, tensor.nbytes, tensor.dtype is torch.bool, watched.on_device
+    kind = call.route.root, tensor.nbytes, tensor.dtype is torch.bool, watched.call.on_device
     held = _Held(b"", kind, is_root, tensor.is_contiguous())
     readings: list[Reading | None] = [watched.digest(tensor)] if is_root else []
     # An alias is safe from a later `t_()` or `.data =`. A functional call holds no tensor.

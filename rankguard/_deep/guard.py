@@ -100,7 +100,7 @@ class DeepGuard:
             if self._pending:
                 self._pending.sweep(in_flight.by_work)
                 check_earlier_calls(watched, self._pending.all())
-            if in_flight.by_work and watched.on_device and in_flight.writing(watched.inputs):
+            if in_flight.by_work and watched.call.on_device and in_flight.writing(watched.inputs):
                 watched.is_settled = False
             if not unguarded.get() and state.group.size > 1:
                 watched.checks = _advance(self._checks_for(watched))
@@ -120,7 +120,7 @@ class DeepGuard:
 
     def device_synchronized(self) -> None:
         with self._ending:
-            self._pending.end_where(lambda watched: watched.on_device, Ending.IMPLIED)
+            self._pending.end_where(lambda watched: watched.call.on_device, Ending.IMPLIED)
 
     def _checks_for(self, watched: Watched) -> list[Check]:
         pattern = watched.call.route.pattern

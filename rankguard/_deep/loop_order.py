@@ -49,7 +49,9 @@ class _Run:
 
     def latest(self) -> str:
         keys = [key[:_LONGEST_KEY] for key in itertools.islice(reversed(self.keys), _KEYS_SHOWN)]
-        return ", ".join(["..."] * (len(self.keys) > _KEYS_SHOWN) + keys[::-1])
+        if len(self.keys) > _KEYS_SHOWN:
+            keys.append("...")
+        return ", ".join(reversed(keys))
 
 
 class LoopOrder:

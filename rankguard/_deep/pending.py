@@ -101,7 +101,7 @@ class PendingCalls:
         count = nbytes = 0
         thread = program_thread()  # Another thread may be about to receive its handle.
         for key, watched in reversed(list(self._by_work.items())):
-            if watched.thread == thread and references_to_kept(key) <= (key in also_kept):
+            if watched.call.thread == thread and references_to_kept(key) <= (key in also_kept):
                 count += 1
                 nbytes += sum(t.nbytes for t in (*watched.inputs, *watched.outputs))
                 if (count > _MOST_FORGOTTEN or nbytes > _MOST_FORGOTTEN_BYTES) and self._take(key):
@@ -133,7 +133,7 @@ def _tells_of_others(watched: Watched) -> bool:
 def _end(watched: Watched, ending: Ending) -> None:
     if watched.wire is not None:
         watched.wire.remove()
-    if watched.on_device and capturing_anywhere(watched.call.device_type):
+    if watched.call.on_device and capturing_anywhere(watched.call.device_type):
         ending = Ending.UNSEEN
     checks, watched.checks = watched.checks, []
     with no_torch_modes():

@@ -110,7 +110,7 @@ def _repeats(watched: Watched, history: _History) -> list[tuple[_Sum, _Input]]:
     inputs = watched.inputs
     if watched.call.route.pattern is REDUCE_SCATTER and len(inputs) > 1:
         inputs = [*inputs, *filled_bases(inputs)]
-    find = _on_device if watched.on_device else _on_host
+    find = _on_device if watched.call.on_device else _on_host
     found = (find(t, watched, history) for t in inputs if t.dtype is not torch.bool)
     return list(filter(None, found)) if history.by_place else []
 
@@ -152,7 +152,7 @@ def _on_host(tensor: torch.Tensor, watched: Watched, past: _History) -> tuple[_S
 
 
 def _first_values(tensor: torch.Tensor, watched: Watched) -> list[float]:
-    if watched.on_device or tensor.is_complex() or not tensor.is_contiguous():
+    if watched.call.on_device or tensor.is_complex() or not tensor.is_contiguous():
         return []
     return tensor.detach().view(-1)[:_FIRST_VALUES].tolist()
 

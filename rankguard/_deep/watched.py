@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from rankguard._checks.evidence import Comparison, Evidence
-from rankguard._hooks.backward import context_of_call, program_thread
 from rankguard._hooks.tripwire import Tripwire
 from rankguard._memory.overlap import extent_of, spans_meet
 from rankguard._model.call import Call, Chunks, Span, require_memory
@@ -50,8 +49,6 @@ class Watched:
     number: int = 0  # From its launch on, if the ranks are known to number it alike.
     wire: Tripwire | None = None
     checks: list[Check] = field(default_factory=list)
-    thread: int = field(default_factory=program_thread)
-    context: str = field(default_factory=context_of_call)
     _extents: Sequence[Span] = ()
 
     def may_meet(self, other: Watched) -> bool:
@@ -59,10 +56,6 @@ class Watched:
         for each in (self, other):
             each._extents = each._extents or (extent_of(each.inputs), extent_of(each.outputs))
         return any(spans_meet(mine, theirs) for mine in self._extents for theirs in other._extents)
-
-    @property
-    def on_device(self) -> bool:
-        return self.state.on_device or self.call.device_type != "cpu"
 
     @property
     def is_the_programs_to_await(self) -> bool:
@@ -74,7 +67,7 @@ class Watched:
         """Raises `Unreadable` if that cannot be done now, as when its storage has been freed."""
         parts = [Chunks((tensor,), (tensor.shape,), tensor.is_contiguous(), True)]
         require_memory(parts)
-        return read_digests(parts, self.on_device)
+        return read_digests(parts, self.call.on_device)
 
     def submit(
         self,
@@ -97,10 +90,10 @@ class Watched:
         is_coming: bool = True,
     ) -> Evidence:
         place = self.call.op.name, self.call.site, self.number or None
-        return Evidence(comparison, read, explain, *place, is_coming, self.context)
+        return Evidence(comparison, read, explain, *place, is_coming, self.call.context)
 
     def report(self, problem: Problem, site: Site) -> None:
         """Make a finding that needs no other rank."""
         op, group, number = self.call.op.name, self.state.group, self.number or None
-        finding = reporter.finding_for(problem, op, site, group, self.context, sequence=number)
+        finding = reporter.finding_for(problem, op, site, group, self.call.context, sequence=number)
         reporter.report(finding, site)

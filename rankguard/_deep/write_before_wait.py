@@ -51,7 +51,7 @@ def check_writes(watched: Watched) -> Check:
     problem = write_problem(f"something changed the {side} of", call, f"\n  {quoted(call.site)}")
     if any(_layout(t) == layout and version_of(t) != version for t, layout, version in versions):
         watched.report(problem, call.site)
-    elif not watched.on_device:
+    elif not watched.call.on_device:
         if list(map(watched.digest, sent)) != before:
             watched.report(problem, call.site)
     elif ending is Ending.AWAITED and sent:

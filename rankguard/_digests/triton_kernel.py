@@ -31,7 +31,13 @@ def digests_by_triton(chunks: Chunks) -> torch.Tensor:
     programs = min(max(triton.cdiv(max(sizes), TILE_BYTES), 1), _MOST_PROGRAMS_FOR_A_CHUNK)
     is_bool = int(first.dtype is torch.bool)
     digest[(count * programs,)](
-        sums, count * is_listed, first.data_ptr(), sizes[0], programs, is_bool, WORDS=TILE_WORDS
+        sums,
+        count if is_listed else 0,
+        first.data_ptr(),
+        sizes[0],
+        programs,
+        is_bool,
+        WORDS=TILE_WORDS,
     )
     return sums
 

@@ -183,7 +183,8 @@ class _Examination:
         sender, receiver = map(self._group.describe, origin)
         if probe.pattern.reduces:
             return f"the output holds the sum meant for {receiver}"
-        return f"slot {slot} holds what {sender} sent" + f" to {receiver}" * probe.pattern.dealt
+        to_whom = f" to {receiver}" if probe.pattern.dealt else ""
+        return f"slot {slot} holds what {sender} sent{to_whom}"
 
 
 def _cause_of(error: RuntimeError) -> str:

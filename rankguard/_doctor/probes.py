@@ -74,7 +74,7 @@ def _run_reduction(
     rank, size = dist.get_rank(group), group.size()
     base = noise.view(torch.int32 if dtype.itemsize == 4 else torch.int64).bitwise_and(7).to(dtype)
     # Every rank adds to each chunk, and the sum says which chunk it is.
-    numbers = torch.arange(1, size + 1, device=noise.device) * (rank == 0) + rank % 2
+    numbers = torch.arange(1, size + 1, device=noise.device) * (0 if rank else 1) + rank % 2
     output = base.new_zeros(1, len(base))
     probe.run(output, base + numbers.to(dtype)[:, None], group)
 

@@ -18,7 +18,7 @@ LARGE_JOB = 64
 TICK_SECONDS = 1.0
 # How long a call waits for its device under `raise`. The device may be waiting for a late rank.
 LONGEST_DEVICE_WAIT = 30.0
-POSITION_BYTES = 4096  # A rank's answer in an inquiry, and its ruling.
+POSITION_BYTES = 4096  # A rank's answer in an inquiry, and the diagnosis that it gets.
 JOURNAL_BYTES = 64 << 20
 COLLECTION_BYTES = 64 << 20  # For a collector's copy of the values in one channel.
 MOST_WAITING_EVENTS = 1 << 17  # On a member, in one channel.

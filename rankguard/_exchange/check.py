@@ -58,9 +58,8 @@ class Values:
     """The ranks' values of one number. All ranks are global."""
 
     number: int
-    distinct: Sequence[
-        tuple[bytes, Sequence[int]]
-    ]  # Each value's data, and the ranks that have it.
+    # Each value's data, and the ranks that have it.
+    distinct: Sequence[tuple[bytes, Sequence[int]]]
     missing: Sequence[int] = ()  # The members that have given no value.
     is_complete: bool = True  # If not, some of those may yet give one.
     told: Collection[int] = ()  # The ranks that an earlier `compare` gave a result.

@@ -50,7 +50,6 @@ class Collector:
         comparer = self._comparer
         self._silent.discard(sender)
         self._group.all_started |= post.all_started
-        self._has_news = True
         if post.request is not None:
             self._requests[sender] = post.request[0]
             self._next_poll_through = max(self._next_poll_through, post.request[1])
@@ -65,6 +64,8 @@ class Collector:
         self._resending.discard(sender)
         self._oldest_pending[sender] = post.oldest_pending
         self._add(sender, post)
+        is_untold = post.is_waiting and self._told[sender] < comparer.decisions
+        self._has_news |= is_untold or not self._laggards or comparer.has_changed_rows
         polled = self._poll[0] if self._poll else 0
         if post.reply_through >= polled or not self._is_behind(sender, polled):
             self._unheard.discard(sender)

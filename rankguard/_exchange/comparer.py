@@ -17,12 +17,8 @@ from rankguard._model import reasons
 
 class Comparer:
     def __init__(self, channel: Channel, checks: Mapping[str, Check[Any]], peers: Peers) -> None:
-        self._key, self._ranks, self._checks, self._peers = (
-            channel.key,
-            channel.ranks,
-            checks,
-            peers,
-        )
+        self._key, self._ranks = channel.key, channel.ranks
+        self._checks, self._peers = checks, peers
         self._places = {rank: place for place, rank in enumerate(self._ranks)}
         self._tables: dict[str, Table] = {}
         self._allowance = budget.FetchAllowance(len(self._ranks), peers.world_size)
@@ -36,6 +32,10 @@ class Comparer:
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self._tables.values())
+
+    @property
+    def has_changed_rows(self) -> bool:
+        return any(table.changed for table in self._tables.values())
 
     def undecided(self) -> list[tuple[str, int]]:
         """The checks and numbers that all members have reached, and that still lack a value."""
@@ -61,9 +61,11 @@ class Comparer:
     def compare(self, now: float) -> None:
         """Decide what can be decided."""
         last = max(min(self.reached.values()), self.compared)
-        self.decisions += last > self.compared
-        self.compared = last
+        if has_moved := last > self.compared:
+            self.compared, self.decisions = last, self.decisions + 1
         for table in self._tables.values():
+            if not (has_moved or table.changed):
+                continue
             agreed = dict(table.take_agreed(last))
             changed = [n for n in table.changed if n <= last or table.rows[n].is_due]
             for number in sorted([*agreed, *changed]):

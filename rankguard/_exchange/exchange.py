@@ -87,7 +87,8 @@ class Exchange:
     def hurry(self, member: Member, now: float) -> None:
         """Have it post at once, because a program is about to wait for the answer."""
         member.post(is_waiting=True)
-        self.keep_looking(member, now)
+        if member.has_unsent_values or member.channel.is_awaited:
+            self.keep_looking(member, now)
 
     def keep_looking(self, member: Member, now: float) -> None:
         """For a while, have it post each urgent value as soon as that can be read."""

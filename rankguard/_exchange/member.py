@@ -27,7 +27,9 @@ class _Events:
 
     def read_run(self, after: int) -> Run | None:
         """Read the unsent values. The numbers up to `after` have been posted before."""
-        fresh, late, data = dict[int, int](), dict[int, int](), dict[int, bytes]()
+        fresh: dict[int, int] = {}
+        late: dict[int, int] = {}
+        data: dict[int, bytes] = {}
         unsent, self.unsent = self.unsent, {}
         for number, in_full in unsent.items():
             if number not in self.open:
@@ -45,11 +47,13 @@ class _Events:
                 (fresh if number > after else late)[number] = value.fingerprint
                 if value.data is not None:
                     data[value.fingerprint] = value.data
-        if not (fresh or late):
-            return None
-        numbers = range(min(fresh), max(fresh) + 1) if fresh else range(0)
-        fingerprints = array("Q", [fresh.get(number, ABSENT) for number in numbers])
-        return Run(numbers.start, fingerprints.tobytes(), late, data)
+        if not fresh:
+            return Run(0, b"", late, data) if late else None
+        first = min(fresh)
+        fingerprints = array("Q", [ABSENT]) * (max(fresh) + 1 - first)
+        for number, fingerprint in fresh.items():
+            fingerprints[number - first] = fingerprint
+        return Run(first, fingerprints.tobytes(), late, data)
 
     def through(self, last: int) -> list[int]:
         return list(takewhile(last.__ge__, self.open))
@@ -85,6 +89,10 @@ class Member:
         self._take()
         return self._events[check].open if check in self._events else {}
 
+    @property
+    def has_unsent_values(self) -> bool:
+        return any(each.unsent for each in self._events.values())
+
     def has_open(self, through: int) -> bool:
         return any(next(iter(each.open), math.inf) <= through for each in self._events.values())
 
@@ -101,7 +109,7 @@ class Member:
             through, end = min(through, max(self._skipped_after[0], self._posted)), None
         end = None if self._has_ended else end
         must_send = through > self._posted or request or reply_through or end
-        if not (must_send or any(each.unsent for each in self._events.values())):
+        if not (must_send or self.has_unsent_values):
             return 0
         if not self._can_reach_collector():
             self._served = self._requests

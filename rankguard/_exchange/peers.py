@@ -18,13 +18,13 @@ class Mailbox(Protocol):
     """All that the protocol needs of the store. Ranks are global, and messages keep their order."""
 
     def find(self, rank: int) -> bool:
-        """Whether `rank` has announced a guard like ours. If it has left, its farewell follows."""
+        """Whether `rank` has announced a guard like ours. If it has left, `Leaving` follows."""
 
     def send(self, messages: Iterable[tuple[int, bytes]]) -> None:
         """Send each message to its rank, if that can be found."""
 
-    def leave(self, farewell: bytes) -> None:
-        """Send `farewell` to each rank that knows this one, and to any that looks for it later."""
+    def leave(self, last_message: bytes) -> None:
+        """Send it to each rank that knows this one, and to any that looks for this one later."""
 
     def is_first_to(self, act: str) -> bool:
         """True for exactly one of the ranks that ask."""

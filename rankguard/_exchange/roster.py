@@ -94,7 +94,7 @@ class Roster:
                 self._inboxes[rank] = self._inbox(entry)
                 if self._doubted is not None:
                     self._doubted.add(rank)
-            else:  # By way of our inbox, its farewell comes after all that it sent us.
+            else:  # By way of our inbox, its last message comes after all that it sent us.
                 self._confirm(rank, None)
                 self.connection.push([(self._inbox(self._address), entry)])
         return True
@@ -111,10 +111,10 @@ class Roster:
             mail.append((sender, message[_ENVELOPE.size :]))
         return mail
 
-    def leave(self, farewell: bytes) -> None:
-        self.connection.write(f"{self._job}/rank/{self._rank}", self._envelope + farewell)
+    def leave(self, last_message: bytes) -> None:
+        self.connection.write(f"{self._job}/rank/{self._rank}", self._envelope + last_message)
         # Rank 0 may host the store, and may be writing to us at this moment.
-        self.send((rank, farewell) for rank in {0, *self._inboxes} - {self._rank})
+        self.send((rank, last_message) for rank in {0, *self._inboxes} - {self._rank})
 
     def _confirm(self, rank: int, inbox: str | None) -> None:
         self._inboxes[rank] = inbox

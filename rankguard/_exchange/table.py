@@ -130,6 +130,8 @@ def _absent(count: int) -> array[int]:
 
 def _cut(fingerprints: array[int], first: int, after: int, through: int) -> array[int]:
     """One fingerprint for each of the numbers `after` to `through`, from a run at `first`."""
+    if first == after + 1 and len(fingerprints) == through - after:
+        return fingerprints
     gap = min(max(first - after - 1, 0), through - after)
     part = fingerprints[max(after + 1 - first, 0) : max(through + 1 - first, 0)]
     return _absent(gap) + part + _absent(through - after - gap - len(part))

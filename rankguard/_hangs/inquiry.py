@@ -29,7 +29,7 @@ class Diagnosis(NamedTuple):
     launched: Launched
     mismatch: Mismatch | None
     speaks: bool
-    is_doomed: bool
+    is_hopeless: bool
     awaits_the_dead: bool
     times_out: bool
     busy_at: tuple[str, ...]
@@ -49,9 +49,11 @@ def diagnosis_from(plain: tuple[Any, ...]) -> Diagnosis:
 def diagnosis_for(rank: int, explanation: Explanation | None) -> Diagnosis | None:
     if explanation is None or rank not in explanation.calls:
         return None
-    problem, calls, speaker, mismatch, doomed = explanation[:5]
+    problem, calls, speaker, mismatch, hopeless = explanation[:5]
     launched = Launched(*calls[rank])
-    return Diagnosis(problem, launched, mismatch, rank == speaker, rank in doomed, *explanation[5:])
+    return Diagnosis(
+        problem, launched, mismatch, rank == speaker, rank in hopeless, *explanation[5:]
+    )
 
 
 class Inquiry:
@@ -94,5 +96,5 @@ class Inquiry:
 
 
 def last_positions(peers: Peers) -> dict[int, Position]:
-    """Of the ranks that have said farewell at the end of their job."""
+    """Of the ranks that have left at the end of their job."""
     return {rank: decode_position(data) for rank, data in peers.last_positions.items()}

@@ -72,4 +72,5 @@ def _sequence(call: Description, rank: int) -> str:
     if not call.is_message:
         return f"group {call.group}"
     sender, receiver = (end if end >= 0 else "any" for end in ends_of(call.channel(rank)))
-    return f"group {call.group}, rank {sender} to {receiver}" + f", tag {call.tag}" * bool(call.tag)
+    tag = f", tag {call.tag}" if call.tag else ""
+    return f"group {call.group}, rank {sender} to {receiver}{tag}"

@@ -34,7 +34,7 @@ class Stall:
         is_posted = any(place.call == call for place in trace.posted_receives())
         is_still_open = (
             (was_unpaired and trace.refusal is None)
-            or (self.diagnosis.is_doomed and self.diagnosis.awaits_the_dead)
+            or (self.diagnosis.is_hopeless and self.diagnosis.awaits_the_dead)
             or (self.diagnosis.times_out and is_posted)
         )
         if is_still_open and self.group.state.rules.on_stream:

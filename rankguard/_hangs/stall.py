@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
+from rankguard._checks.sends import misfit_of, misfit_problem
 from rankguard._hangs.last_calls_grid import WAITING, last_calls_grid
 from rankguard._hangs.waits import Wait, WaitGraph
+from rankguard._model.call import RECEIVE
 from rankguard._model.description import (
     KILLED,
     LEFT,
@@ -60,7 +62,7 @@ class Explanation(NamedTuple):
     calls: Concerned
     speaker: int | None = None  # The rank that gives notice of the stall, if one is due.
     mismatch: Mismatch | None = None
-    doomed: frozenset[int] = frozenset()
+    hopeless: frozenset[int] = frozenset()
     awaits_the_dead: bool = False
     times_out: bool = False  # A backend is about to end some waiting rank's process.
     # If the ranks that are waited for are all busy, so that the wait may be routine: their lines.
@@ -70,11 +72,13 @@ class Explanation(NamedTuple):
 def explain(positions: Positions) -> Explanation | None:
     """None if no rank has waited long for another, as far as `positions` show."""
     calls = _calls_by_number(positions)
-    return _explain_mismatch(positions, calls) or _explain_waits(WaitGraph(positions), calls)
+    mismatch = _explain_mismatch(positions, calls) or _explain_aborted_receive(positions)
+    return mismatch or _explain_waits(WaitGraph(positions), calls)
 
 
 def find_mismatch(positions: Positions) -> Explanation | None:
-    return _explain_mismatch(positions, _calls_by_number(positions))
+    calls = _calls_by_number(positions)
+    return _explain_mismatch(positions, calls) or _explain_aborted_receive(positions)
 
 
 Calls = Mapping[str, Mapping[int, CallsByRank]]  # By group and number.
@@ -85,9 +89,8 @@ def _calls_by_number(positions: Positions) -> Calls:
     for rank, position in positions.items():
         for number, call, _, _ in position.calls:
             if not call.is_message and call.key in position.counts:
-                calls.setdefault(call.key, {}).setdefault(number, {}).setdefault(call, []).append(
-                    rank
-                )
+                made = calls.setdefault(call.key, {}).setdefault(number, {})
+                made.setdefault(call, []).append(rank)
     return calls
 
 
@@ -105,6 +108,25 @@ def _explain_mismatch(positions: Positions, calls: Calls) -> Explanation | None:
     problem = mismatch_problem(mismatch, made, parting=_parting(positions, calls, key, number))
     concerned = {rank: (number, call) for call, ranks in made.items() for rank in ranks}
     return Explanation(problem, concerned, mismatch=mismatch)
+
+
+def _explain_aborted_receive(positions: Positions) -> Explanation | None:
+    """Gloo aborts a rank whose receive is too small, before the ranks can compare the calls."""
+    for rank in (rank for rank, position in positions.items() if position.state == KILLED):
+        for number, receive, _, _ in positions[rank].calls:
+            sender, channel = receive.root, receive.channel(rank)
+            if receive.pattern != RECEIVE.name or receive.is_unsure:
+                continue
+            if sender is None or sender not in positions:
+                continue
+            for at, send, _, _ in positions[sender].calls:
+                if (at, send.channel(sender)) != (number, channel) or send.is_unsure:
+                    continue
+                if (misfit := misfit_of(send, receive, may_be_larger=True)) and misfit.blocks:
+                    problem = misfit_problem(misfit, {sender: send, rank: receive})
+                    calls = {sender: (number, send), rank: (number, receive)}
+                    return Explanation(problem, calls, mismatch=misfit)
+    return None
 
 
 def _unreported_mismatch(
@@ -163,17 +185,18 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
         if graph.waits[rank][0] is wait
     }
     culprits = sorted({rank for wait in waits for rank in wait.missing} - concerned.keys())
-    doomed = frozenset(graph.doomed & concerned.keys())
+    hopeless = frozenset(graph.hopeless & concerned.keys())
     lines = table(_waiter_rows(waits, concerned, positions), _culprit_rows(culprits, positions))
     cycle = graph.cycle()
     if cycle := cycle if concerned.keys() >= set(cycle) else []:
-        lines.append(_cycle_text(cycle, is_proved=doomed.issuperset(cycle)))
+        lines.append(_cycle_text(cycle, is_proved=hopeless.issuperset(cycle)))
     places = {call.key: number for number, call in concerned.values() if not call.is_message}
     partings = (_parting(positions, calls, *place) for place in list(places.items())[:MOST_ROWS])
     lines += itertools.islice(filter(None, partings), 1)
     states = {positions[rank].state for rank in culprits}
     advice = [text for state, text in _ADVICE.items() if state in states]
-    advice += [_CYCLE_ADVICE] if cycle else [_SLOW_ADVICE] * (RUNNING in states)
+    if cycle or RUNNING in states:
+        advice.append(_CYCLE_ADVICE if cycle else _SLOW_ADVICE)
     if states & {RUNNING, LEFT} and any(call.by_ddp for _, call in concerned.values()):
         advice.append(JOIN_ADVICE)
     detail = "\n".join(["ranks wait for a call that others have not made:", *lines])
@@ -181,14 +204,14 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     grid = last_calls_grid(dict.fromkeys(concerned, WAITING) | fates, waits, positions)
     problem = Problem("hang", "error", detail, "\n".join(advice), last_calls=grid)
     times_out = any(graph.is_timing_out(rank, graph.waits[rank][0]) for rank in concerned)
-    speaker = _speaker(waits, concerned, doomed, positions)
+    speaker = _speaker(waits, concerned, hopeless, positions)
     if times_out and not any(positions[rank].knows_of_abort for rank in concerned):
         speaker = min(concerned)
     has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
     busy_at = {line for rank in culprits for line in positions[rank].threads.lines[:1]}
-    if cycle or doomed or states != {RUNNING}:
+    if cycle or hopeless or states != {RUNNING}:
         busy_at.clear()
-    facts = doomed, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS]
+    facts = hopeless, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS]
     return Explanation(problem, concerned, speaker, None, *facts)
 
 
@@ -244,20 +267,21 @@ def _numbered(number: int, call: Description) -> str:
 
 def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
     steps = [f"rank {rank}" for rank in cycle[1:_LONGEST_CYCLE]]
-    steps += [f"{len(cycle) - _LONGEST_CYCLE:,} more in turn"] * (len(cycle) > _LONGEST_CYCLE)
+    if len(cycle) > _LONGEST_CYCLE:
+        steps.append(f"{len(cycle) - _LONGEST_CYCLE:,} more in turn")
     path = ", which waits for ".join([*steps, f"rank {cycle[0]}"])
     ending = "" if is_proved else ". Another thread, stream or timeout may yet break it"
     return f"a cycle: rank {cycle[0]} waits for {path}{ending}"
 
 
 def _speaker(
-    waits: Sequence[Wait], concerned: Concerned, doomed: frozenset[int], positions: Positions
+    waits: Sequence[Wait], concerned: Concerned, hopeless: frozenset[int], positions: Positions
 ) -> int | None:
     """The lowest rank with news: a wait that is now hopeless, or one that has a new cause."""
     if any(positions[rank].has_failed for rank in concerned):
         return None  # That rank logs the finding.
-    if doomed and not any(positions[rank].is_doomed for rank in doomed):
-        return min(doomed)
+    if hopeless and not any(positions[rank].is_hopeless for rank in hopeless):
+        return min(hopeless)
     told = {r for r, (n, call) in concerned.items() if positions[r].notice == (call.channel(r), n)}
     if not any(positions[rank].has_spoken for rank in told):
         told.clear()  # The rank that gave notice has moved on, and has withdrawn it.

@@ -23,14 +23,14 @@ def activity_of(group: WatchedGroup) -> Activity:
     return group.trace.begun, group.trace.messages_begun
 
 
-class Suspicion(NamedTuple):
-    """A reason to think that this rank waits on a group, for as long as nothing changes."""
+class Timer(NamedTuple):
+    """It runs while this rank may be waiting on a group, and stops once anything changes."""
 
     group: WatchedGroup
     activity: Activity
     since: float
     due: float  # When it becomes a stall.
-    is_last: bool = False  # It is due just before the backend would end the process.
+    is_before_abort: bool = False  # It is due just before the backend would end the process.
     receive: Place | None = None  # If it is about one that has been posted.
 
 
@@ -53,7 +53,7 @@ class StallClock:
         # group whose backend aborts, this has the ticks that saw calls which are still open.
         self._unpaired: dict[WatchedGroup, deque[_Seen]] = {}
         self._posted_since: dict[Place, float] = {}  # Likewise, for those groups' receives.
-        self._cleared: set[Suspicion] = set()
+        self._cleared: set[Timer] = set()
 
     @property
     def has_open_calls(self) -> bool:
@@ -110,8 +110,8 @@ class StallClock:
     def timing_out(self, now: float) -> dict[str, int]:
         """By channel, the last call that is so old that its timeout is about to run out."""
         found: dict[str, int] = {}
-        for suspicion in (suspicion for suspicion in self.stalls(now) if suspicion.is_last):
-            group, activity, *_, receive = suspicion
+        for timer in (timer for timer in self.stalls(now) if timer.is_before_abort):
+            group, activity, *_, receive = timer
             old = {group.trace.key: activity[0]}
             if receive is not None:
                 old = {receive.channel: receive.numbers[0]}
@@ -123,11 +123,16 @@ class StallClock:
     def is_held_up(self, now: float) -> bool:
         """Whether some group has stood still since the last tick, with a call that is open."""
         return any(
-            m.trace.begun > m.trace.paired and self.still_since(m) < now for m in self.groups
+            group.trace.begun > group.trace.paired and self.still_since(group) < now
+            for group in self.groups
         )
 
-    def suspicions(self) -> set[Suspicion]:
-        used = [m for m in self.groups if m.trace.last_calls is not None and any(activity_of(m))]
+    def timers(self) -> set[Timer]:
+        used = [
+            group
+            for group in self.groups
+            if group.trace.last_calls is not None and any(activity_of(group))
+        ]
         devices = [self.still_since(group) for group in used if group.state.on_device]
         waits = self._program.waiting_since().values()
         found, last_launch = set(), self._last_launch()
@@ -140,27 +145,28 @@ class StallClock:
             if group.state.on_device and (devices[1:] or trace.messages_begun):
                 starts.append(max(devices))
             limit = self._program.stall_seconds(group.state)
-            found |= {Suspicion(group, activity_of(group), at, at + limit) for at in starts}
+            found |= {Timer(group, activity_of(group), at, at + limit) for at in starts}
             if group in self._unpaired:
-                found |= self._last_suspicions(group, devices)
+                found |= self._abort_timers(group, devices)
         return found
 
     def next_stalls(self) -> tuple[float, float]:
-        """When the first suspicion that has not been cleared is due, and the first last one."""
-        self._cleared &= (current := self.suspicions())
+        """When the first timer that has not been cleared is due, and the first before an abort."""
+        self._cleared &= (timers := self.timers())
+        running = timers - self._cleared
         return (
-            min((s.due for s in current - self._cleared if not s.is_last), default=math.inf),
-            min((s.due for s in current - self._cleared if s.is_last), default=math.inf),
+            min((t.due for t in running if not t.is_before_abort), default=math.inf),
+            min((t.due for t in running if t.is_before_abort), default=math.inf),
         )
 
-    def stalls(self, now: float) -> set[Suspicion]:
-        return {suspicion for suspicion in self.suspicions() if suspicion.due <= now}
+    def stalls(self, now: float) -> set[Timer]:
+        return {timer for timer in self.timers() if timer.due <= now}
 
-    def clear(self, suspicions: Iterable[Suspicion]) -> None:
+    def clear(self, timers: Iterable[Timer]) -> None:
         """They need no more explaining."""
-        self._cleared.update(suspicions)
+        self._cleared.update(timers)
 
-    def _last_suspicions(self, group: WatchedGroup, devices: list[float]) -> set[Suspicion]:
+    def _abort_timers(self, group: WatchedGroup, devices: list[float]) -> set[Timer]:
         """`devices` has the time of the last launch on each group on a device."""
         trace, timeout, still = group.trace, group.state.timeout, self.still_since(group)
         if trace.paired <= group.state.extended_after:
@@ -173,9 +179,9 @@ class StallClock:
         if trace.begun > trace.paired or trace.messages_begun or may_be_in_a_cycle:
             starts.append((activity_of(group), still))
         limit = timeout - notice_before_abort(timeout, self._world_size)
-        found = {Suspicion(group, activity, at, at + limit, True) for activity, at in starts}
+        found = {Timer(group, activity, at, at + limit, True) for activity, at in starts}
         return found | {
-            Suspicion(group, (0, 0), at, at + limit, True, receive)
+            Timer(group, (0, 0), at, at + limit, True, receive)
             for receive, at in self._posted_since.items()
             if receive.trace is trace
         }
@@ -186,5 +192,8 @@ class StallClock:
 
     def _shortest_limit(self) -> float:
         """Another rank's stall, or its timeout, is at least this old."""
-        limits = [min(self._program.stall_seconds(m.state), m.state.timeout) for m in self.groups]
+        limits = [
+            min(self._program.stall_seconds(group.state), group.state.timeout)
+            for group in self.groups
+        ]
         return min([DEFAULT_STALL_SECONDS, *limits])

@@ -49,7 +49,7 @@ class WaitGraph:
         for rank, position in self.positions.items():
             if position.state == RUNNING and (waits := self._waits_of(rank, position)):
                 self.waits[rank] = waits
-        self.doomed = self._find_doomed()
+        self.hopeless = self._find_hopeless()
         self._drop_passing_waits()
 
     def cycle(self) -> list[int]:
@@ -67,14 +67,14 @@ class WaitGraph:
             return ranks[start:] + ranks[:start]
         return []
 
-    def _find_doomed(self) -> set[int]:
+    def _find_hopeless(self) -> set[int]:
         """The ranks that are blocked for good: on a cycle, or behind a rank that has ended."""
-        doomed = set(self._accounted_for)
-        stuck = {rank for rank in doomed if not self.positions[rank].threads.may_go_on}
+        hopeless = set(self._accounted_for)
+        stuck = {rank for rank in hopeless if not self.positions[rank].threads.may_go_on}
         stuck |= {rank for rank, p in self.positions.items() if p.state in (LEFT, KILLED)}
         # The host of such a rank may go on, but no call that it makes on its device can run.
-        queued = {rank for rank in doomed if _is_stuck_on_its_device(self.positions[rank])}
-        waits = {wait for rank in doomed for wait in self.waits[rank]}
+        queued = {rank for rank in hopeless if _is_stuck_on_its_device(self.positions[rank])}
+        waits = {wait for rank in hopeless for wait in self.waits[rank]}
         holders: dict[Wait, int] = {}
         held_by = defaultdict(list)
         for wait in waits:
@@ -88,16 +88,17 @@ class WaitGraph:
         def may_end(wait: Wait) -> bool:
             return holders[wait] < (1 if wait.needs_all else len(wait.missing))
 
-        # All start as doomed. Each wait that may end frees its ranks, which may end other waits.
+        # All start as hopeless. Each wait that may end frees its ranks, which may end other waits.
         ending = list(filter(may_end, waits))
         while ending:
-            for rank in doomed.intersection(ending.pop().calls):
-                doomed.remove(rank)
+            for rank in hopeless.intersection(ending.pop().calls):
+                hopeless.remove(rank)
                 for wait in held_by[rank]:
                     could_end = may_end(wait)
                     holders[wait] -= 1
-                    ending += [wait] * (may_end(wait) and not could_end)
-        return doomed
+                    if may_end(wait) and not could_end:
+                        ending.append(wait)
+        return hopeless
 
     def _drop_passing_waits(self) -> None:
         """A rank that was asked in the midst of a run of calls is busy, and not held up."""
@@ -110,7 +111,7 @@ class WaitGraph:
         return (
             all(key in p.moving and key not in p.stalled and not p.has_failed for p, key in callers)
             and all(self.positions[rank].state == RUNNING for rank in wait.missing)
-            and self.doomed.isdisjoint(wait.calls)
+            and self.hopeless.isdisjoint(wait.calls)
             and not any(self.is_timing_out(rank, wait) for rank in wait.calls)
         )
 
@@ -207,12 +208,13 @@ class WaitGraph:
         spare = sum(max((sent[other] or 0) - taken.get(channels[other], 0), 0) for other in others)
         is_known = None not in sent.values()
         if peer != ANY_SOURCE:  # Receives from any source have had what no other rank sent.
-            number += max(from_anyone - spare, 0) * is_known
+            if is_known:
+                number += max(from_anyone - spare, 0)
             return self._lacking([peer], call, call.channel(rank), number)
         missing = list(filter(self._has_been_asked, others))
         if spare >= number or not missing or len(missing) < len(others):
             return None
-        return Wait(number, missing, missing * is_known, needs_all=False)
+        return Wait(number, missing, missing if is_known else [], needs_all=False)
 
     def _lacking(
         self, members: Sequence[int], call: Description, channel: str, number: int

@@ -22,7 +22,7 @@ from rankguard._hangs.open_stall import Routines, Stall
 from rankguard._hangs.positions import encode_position, own_position
 from rankguard._hangs.program import Program, StallOutcomes
 from rankguard._hangs.stall import explain
-from rankguard._hangs.stall_clock import Activity, StallClock, Suspicion
+from rankguard._hangs.stall_clock import Activity, StallClock, Timer
 from rankguard._model.description import KILLED, LEFT, RUNNING, Position
 
 # Before a hopeless rank exits, and its launcher kills the rest, the one that speaks has done so.
@@ -36,7 +36,7 @@ class _Answer(NamedTuple):
 
     activity: dict[WatchedGroup, Activity]
     waits: dict[int, float]
-    stalls: set[Suspicion]
+    stalls: set[Timer]
     has_failed: bool
 
 
@@ -54,7 +54,7 @@ class Watch:
         self._routines = Routines()
         self._looks_for_the_lost = self._has_ended = False
         self._last_look: object = None  # How things stood then.
-        self._hurried: set[Suspicion] = set()
+        self._hurried: set[Timer] = set()
 
         self._turn = 0  # Of the latest inquiry that this rank knows of.
         self._inquiry: Inquiry | None = None  # If this rank was elected to it.
@@ -80,12 +80,13 @@ class Watch:
             inquiry.conclude(self._position(RUNNING, now), self._program.neighbours())
         self._look_for_the_lost(True, now)
         self._exit_if_due(now)
-        if now >= self._inquiry_due():
+        if now >= (due := self._inquiry_due()):
             self._stall_due, self._abort_due = self.clock.next_stalls()  # They are a tick old.
             if now >= self._inquiry_due() and not self._pair_first(now):
                 self._call_inquiry(now)
+            due = self._inquiry_due()
         deadline = self._inquiry.deadline if self._inquiry else math.inf
-        return min(self._inquiry_due(), self._exit_at, deadline)
+        return min(due, self._exit_at, deadline)
 
     def tick_without_store(self, now: float) -> None:
         if not self._has_ended:
@@ -121,7 +122,7 @@ class Watch:
     def on_explained(self, explained: Explained, now: float) -> None:
         self._diagnosis_due = 0.0
         diagnosis = diagnosis_from(explained.diagnosis) if explained.diagnosis else None
-        self.clock.clear(stall for stall in self._answered.stalls if stall.is_last)
+        self.clock.clear(stall for stall in self._answered.stalls if stall.is_before_abort)
         if self._failures and (diagnosis or self._answered.has_failed):
             self._finish_failure(diagnosis, has_store=True)
         elif diagnosis is not None and diagnosis.mismatch is not None:
@@ -140,7 +141,7 @@ class Watch:
             self._finish_failure(None, has_store)
             return
         # A launcher ends the survivors of a dead rank within moments, so do not wait for others.
-        diagnosis, stall = self._rule_alone(now), self._stall
+        diagnosis, stall = self._diagnose_alone(now), self._stall
         if diagnosis is None and stall is not None and not stall.has_ended(stall.waits):
             diagnosis = stall.diagnosis
         if diagnosis is not None or not has_store:
@@ -151,11 +152,8 @@ class Watch:
         if not self.clock.has_open_calls:
             return []
         dead = [r for r in self._program.dead_neighbours() if r not in self._peers.departed]
-        if (
-            dead
-            and (diagnosis := self._rule_alone(now)) is not None
-            and diagnosis.mismatch is not None
-        ):
+        diagnosis = self._diagnose_alone(now) if dead else None
+        if diagnosis is not None and diagnosis.mismatch is not None:
             self._report(diagnosis, has_store=True)
         return dead
 
@@ -168,14 +166,15 @@ class Watch:
             return
         self._withdraw_if_ended(now)
         diagnosis, stall = None, self._stall if self._stall and not self._stall.is_routine else None
-        if self.clock.has_open_calls and self._explained != self.clock.activity():
-            diagnosis = self._rule_alone(now, as_stalled=True)
+        has_sent = any(group.trace.messages_begun for group in self.clock.groups)
+        if (self.clock.has_open_calls or has_sent) and self._explained != self.clock.activity():
+            diagnosis = self._diagnose_alone(now, as_stalled=True)
         if diagnosis is None or not (diagnosis.mismatch or diagnosis.awaits_the_dead):
             # A device may go on waiting for a late rank, inside torch's own teardown.
-            is_lost = stall and (stall.diagnosis.is_doomed or not stall.group.state.on_device)
+            is_lost = stall and (stall.diagnosis.is_hopeless or not stall.group.state.on_device)
             diagnosis = stall.diagnosis if stall and is_lost else None
         # A thread may listen for messages until its program is done.
-        if diagnosis is not None and not diagnosis.launched.call.is_message:
+        if diagnosis is not None and (diagnosis.mismatch or not diagnosis.launched.call.is_message):
             self._report(diagnosis, has_store)
         self.close_stall()
         self._has_ended = True
@@ -209,7 +208,7 @@ class Watch:
         if now >= self._exit_at:
             self._exit_at = math.inf
             self._withdraw_if_ended(now)
-            if (self._stall and self._stall.diagnosis.is_doomed) or self._is_in_a_mismatch(now):
+            if (self._stall and self._stall.diagnosis.is_hopeless) or self._is_in_a_mismatch(now):
                 self._outcomes.give_up()
 
     def _look_for_the_lost(self, has_store: bool, now: float) -> None:
@@ -217,7 +216,7 @@ class Watch:
         is_due, self._looks_for_the_lost = self._looks_for_the_lost, False
         if not is_due or self._failures or self._knows_of_abort:
             return
-        traces = [m.trace for m in self.clock.groups if m.state.aborts_at_timeout]
+        traces = [group.trace for group in self.clock.groups if group.state.aborts_at_timeout]
         if not any(trace.begun > trace.paired or trace.messages_begun for trace in traces):
             return
         ended = len(self._peers.last_positions) + len(self._program.dead_neighbours())
@@ -225,10 +224,10 @@ class Watch:
         if not ended or (look == self._last_look and (has_store or now < self._abort_due)):
             return
         self._last_look, answer = look, self._answer(now)
-        diagnosis = self._rule_alone(now, as_stalled=True)
+        diagnosis = self._diagnose_alone(now, as_stalled=True)
         if diagnosis is None or diagnosis.mismatch or (group := self._group_for(diagnosis)) is None:
             return
-        if group.state.aborts_at_timeout and (diagnosis.is_doomed or diagnosis.times_out):
+        if group.state.aborts_at_timeout and (diagnosis.is_hopeless or diagnosis.times_out):
             diagnosis = diagnosis._replace(
                 speaks=self._speaks(diagnosis, has_store), times_out=True
             )
@@ -254,7 +253,7 @@ class Watch:
     def _position(self, state: str, now: float) -> Position:
         position = own_position(state, self.clock.groups, self._program)
         position.stalled = [
-            stall.group.trace.key for stall in self.clock.stalls(now) if not stall.is_last
+            stall.group.trace.key for stall in self.clock.stalls(now) if not stall.is_before_abort
         ]
         position.moving = [group.trace.key for group in self.clock.moving(now)]
         position.has_failed = bool(self._failures)
@@ -265,10 +264,10 @@ class Watch:
             number, call = self._stall.diagnosis.launched[:2]
             position.notice = call.channel(self._peers.rank), number
             position.has_spoken = self._stall.has_spoken
-            position.is_doomed = self._stall.diagnosis.is_doomed
+            position.is_hopeless = self._stall.diagnosis.is_hopeless
         return position
 
-    def _rule_alone(self, now: float, as_stalled: bool = False) -> Diagnosis | None:
+    def _diagnose_alone(self, now: float, as_stalled: bool = False) -> Diagnosis | None:
         """A mismatch, or a wait for a rank that has ended, if this host's knowledge shows one."""
         others = self._program.neighbours() | last_positions(self._peers)
         if not any(position.state in (LEFT, KILLED) for position in others.values()):
@@ -305,7 +304,7 @@ class Watch:
                 group.pairing.report(number, call, hang, speaks)
             if diagnosis.mismatch is None or diagnosis.mismatch.ends_pairing:
                 self.close_stall()
-                self.clock.clear(s for s in self.clock.suspicions() if s.group is group)
+                self.clock.clear(s for s in self.clock.timers() if s.group is group)
 
     def _speaks(self, diagnosis: Diagnosis, has_store: bool) -> bool:
         """True on exactly one of the ranks with this diagnosis. With no store, one on each host."""
@@ -323,7 +322,7 @@ class Watch:
         callers = {c.thread for c in self._program.last_calls() if c[:2] == diagnosis.launched[:2]}
         waits = {t: since for t, since in answer.waits.items() if t in callers} or answer.waits
         limit = self._program.stall_seconds(group.state)
-        starts = [suspicion.since for suspicion in answer.stalls if suspicion.group is group]
+        starts = [timer.since for timer in answer.stalls if timer.group is group]
         began = min(starts, default=min([now, self.clock.still_since(group), *waits.values()]))
         stall = Stall(diagnosis, group, answer.activity[group], group.trace.paired, waits, began)
         if stall.has_ended(self._program.waiting_since()):
@@ -341,24 +340,24 @@ class Watch:
     def _tell(self, stall: Stall, earlier: Stall, now: float) -> None:
         """Keep the `hang` that the stall would be. If the process is about to end, give it now."""
         diagnosis, state = stall.diagnosis, stall.group.state
-        fate = "the job cannot go on" if diagnosis.is_doomed else "so far it is no error"
+        fate = "the job cannot go on" if diagnosis.is_hopeless else "so far it is no error"
         notice = f"stall of {round(now - stall.began, 1):g} s; {fate}"
         has_notice = diagnosis.speaks and not diagnosis.times_out
         is_last_word = diagnosis.times_out and not earlier.knows_of_abort
         problem = diagnosis.problem
         if diagnosis.times_out:
-            ending = fate if diagnosis.is_doomed else _TIMEOUT_IS_NEAR
+            ending = fate if diagnosis.is_hopeless else _TIMEOUT_IS_NEAR
             problem = replace(problem, detail=f"{problem.detail}\n{ending}")
         stands = self._outcomes.open_stall(
             problem, diagnosis.launched, state, stall.waits, notice if has_notice else None
         )
-        if is_due := stands and (diagnosis.is_doomed or is_last_word):
+        if is_due := stands and (diagnosis.is_hopeless or is_last_word):
             self._outcomes.give_hang(is_last_word and diagnosis.speaks, not earlier.was_handed_on)
         stall.was_handed_on = is_due or earlier.was_handed_on
         stall.knows_of_abort = diagnosis.times_out or earlier.knows_of_abort
         stall.has_spoken = diagnosis.speaks or earlier.has_spoken
         stall.was_logged = (stands and diagnosis.speaks) or earlier.was_logged
-        if stands and diagnosis.is_doomed:
+        if stands and diagnosis.is_hopeless:
             self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
 
     def _withdraw_if_ended(self, now: float) -> None:

@@ -30,7 +30,7 @@ class Caller(NamedTuple):
     context: Context
 
 
-_callers: dict[int, Caller] = {}  # The program's threads that are in `backward()`.
+callers: dict[int, Caller] = {}  # The program's threads that are in `backward()`.
 passes = 0  # How many times one has entered it.
 served: dict[int, int] = {}  # For each of torch's threads, the caller that it last made a call for.
 
@@ -44,19 +44,19 @@ def install_backward_hook(patches: Patches) -> None:
         for tap in backward_taps:
             tap()
         if _graph_task() < 0:  # If not it is nested, as for a checkpoint.
-            _callers[thread] = Caller(thread, frame, copy_context())
+            callers[thread] = Caller(thread, frame, copy_context())
 
     register_caller = untraced(register)
 
     # Not through `untraced`, since Dynamo must go on tracing whatever the pass runs.
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        is_outermost = threading.get_ident() not in _callers
+        is_outermost = threading.get_ident() not in callers
         try:
             register_caller(sys._getframe())
             return inner(*args, **kwargs)
         finally:
             if is_outermost:
-                _callers.pop(threading.get_ident(), None)
+                callers.pop(threading.get_ident(), None)
 
     # Torch's compiler copies the one name to the other.
     for module in (torch.autograd.graph, torch.autograd):
@@ -69,7 +69,7 @@ def is_running_backward() -> bool:
 
 def is_any_backward_running() -> bool:
     """On any thread. DDP waits for its calls only at the end of the pass."""
-    return bool(_callers)
+    return bool(callers)
 
 
 def is_in_custom_forward() -> bool:
@@ -83,37 +83,37 @@ def is_in_backward(frame: FrameType) -> bool:
 
 def backward_caller() -> Caller | None:
     """On torch's backward thread, the one that it works for, unless there may be several."""
-    if not _callers or _graph_task() < 0 or not _is_foreign(own := threading.get_ident()):
+    if not callers or _graph_task() < 0 or not _is_foreign(own := threading.get_ident()):
         return None
-    callers = list(_callers.values())
-    if len(callers) != 1 or own in _callers:
+    waiting = list(callers.values())
+    if len(waiting) != 1 or own in callers:
         return None
-    served[own] = callers[0].thread
-    return callers[0]
+    served[own] = waiting[0].thread
+    return waiting[0]
 
 
 def program_thread() -> int:
     """The current thread, or the one whose backward pass it runs."""
-    caller = backward_caller() if _callers else None
+    caller = backward_caller() if callers else None
     return threading.get_ident() if caller is None else caller.thread
 
 
-def label_of_call() -> str | None:
-    """The label around the current call, or None if this thread cannot know it."""
-    own = current_label.get()
-    if not _is_foreign(threading.get_ident()):
-        return own
+def circumstances_of_call() -> tuple[int, str | None, str]:
+    """The current call's `thread`, `label` and `context`, as `Call` has them."""
+    thread, own = threading.get_ident(), current_label.get()
+    if not isinstance(_listed.get(thread), _NOT_STARTED_BY_PYTHON):
+        return thread, own, copy_log_context()
     if (caller := backward_caller()) is None:
-        return own or None
+        return thread, own or None, copy_log_context()
     outer = caller.context.get(current_label, "")
-    if f"{own}/".startswith(f"{outer}/"):  # A compiled backward may run in that context already.
-        return own
-    return "/".join(filter(None, (outer, own)))
+    is_inside = f"{own}/".startswith(f"{outer}/")  # A compiled backward may run in that context.
+    label = own if is_inside else "/".join(filter(None, (outer, own)))
+    return caller.thread, label, copy_log_context(caller.context)
 
 
 def context_of_call() -> str:
     """The program's log context, here or around the `backward()` that this thread runs."""
-    caller = backward_caller() if _callers else None
+    caller = backward_caller() if callers else None
     return copy_log_context(caller and caller.context)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from rankguard._hooks.backends import unwrapped
+from rankguard._hooks.backward import circumstances_of_call
 from rankguard._hooks.launch import Launch
 from rankguard._hooks.listener import CallListener
 from rankguard._hooks.ops import OPS, OPS_WITHOUT_SLOTS
@@ -19,7 +20,7 @@ from rankguard._hooks.runtime import untraced
 from rankguard._hooks.sites import find_site
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model import reasons
-from rankguard._model.call import Op
+from rankguard._model.call import Call, Op, Route
 from rankguard._model.context import holding, unguarded
 
 _OP_OF_METHOD = {name: row.op for row in OPS.values() for name in row.methods}
@@ -49,11 +50,13 @@ def install_bypass_hooks(patches: Patches, listener: CallListener) -> None:
         def numbered(*args: Any, **kwargs: Any) -> Any:
             launch = Launch(inner, args, kwargs, lambda work: work)
             try:
-                listener.raw_collective(op, unwrapped(args[0]), launch)
+                call = Call(op, Route(op.pattern), None, torch.device("cpu"), "cpu", False)
+                call.thread, call.label, call.context = circumstances_of_call()
+                listener.raw_collective(call, unwrapped(args[0]), launch)
                 return launch.results[0]
             except Exception as error:
                 result = launch.finish(error)
-                listener.missed_call()
+                listener.missed_call(None)
                 return result
 
         return untraced(lambda *args, **kwargs: count(op, numbered, args[0], args, kwargs))

@@ -25,7 +25,7 @@ class Launch:
         args: Any,
         kwargs: Any,
         work_of: Callable[[Any], Any],
-        lost_contact: Callable[[], object] = tuple,
+        lost_contact: Callable[[], None] | None = None,
     ) -> None:
         """`lost_contact` is told if the call fails for lack of a peer, while it still counts."""
         self._start, self._args, self._kwargs = start, args, kwargs
@@ -40,7 +40,8 @@ class Launch:
             self.results = (self._start(*self._args, **self._kwargs),)
         except Exception as error:
             self.failed, self.was_rejected = True, not is_interruption(error)
-            if self.was_rejected and means_lost_contact(error):  # As a barrier on NCCL may.
+            # A barrier on NCCL waits inside its launch, so it may lose a peer there.
+            if self.was_rejected and self._lost_contact and means_lost_contact(error):
                 with log_internal_errors:
                     self._lost_contact()
             raise

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from rankguard._hooks.launch import Launch
-from rankguard._model.call import Call, LayOut, Op
+from rankguard._model.call import Call, LayOut
 from rankguard._model.site import Site
 
 # What the listener has noted of a graph's calls during its capture.
@@ -22,9 +22,6 @@ class CallListener(Protocol):
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None: ...
 
-    def own_collective(self, call: Call, launch: Launch) -> None:
-        """One with slots that rankguard's own functions make, and check for themselves."""
-
     def collective_without_slots(
         self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
     ) -> None: ...
@@ -34,17 +31,14 @@ class CallListener(Protocol):
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None: ...
 
-    def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
+    def raw_collective(self, call: Call, backend: Any, launch: Launch) -> None:
         """The program calls a backend itself. Its peers may make that call through the group."""
 
     def raw_message(self, backend: Any) -> None:
         """Likewise for a send or a receive."""
 
-    def missed_call(self) -> None:
-        """A call may have been launched without the listener's knowledge."""
-
-    def missed_pairing(self, op: str | None) -> None:
-        """Likewise, for a collective without slots, or with None for a message."""
+    def missed_call(self, op: str | None) -> None:
+        """A call may have been launched without the listener's knowledge. `op` is for counting."""
 
     def lost_contact(self) -> None:
         """A call has failed, for lack of a peer or of time. The program is about to learn that."""

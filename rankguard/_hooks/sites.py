@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from rankguard._base.cache import BoundedCache
-from rankguard._hooks.backward import backward_caller
+from rankguard._hooks.backward import backward_caller, callers
 from rankguard._hooks.stacks import is_decorators, short_stack
 from rankguard._model.site import (
     SIGNATURE_LEVELS,
@@ -78,15 +78,17 @@ _cache = BoundedCache[tuple[Site, list[CodeType]]](_MOST_CACHED_FRAMES)
 _is_programs = BoundedCache[bool](_CACHE_SIZE)  # By module and file.
 
 
-def find_site(skipped: int = 0) -> Site:
-    """The caller's site. To skip frames of our own saves time, and changes nothing."""
+def find_site(start: FrameType | None = None) -> Site:
+    """The caller's site. To `start` above our own frames saves time, and changes nothing."""
     key: list[int] = []
-    starts, caller = [sys._getframe(skipped).f_back], backward_caller()
-    if caller is not None:
+    starts = [start or sys._getframe(1)]
+    if callers and (caller := backward_caller()) is not None:
         starts.append(caller.frame)
+    frame: FrameType | None
     for frame in starts:
         while frame is not None:
-            key += id(frame.f_code), frame.f_lasti
+            key.append(id(frame.f_code))
+            key.append(frame.f_lasti)
             frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:

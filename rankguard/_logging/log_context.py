@@ -26,6 +26,7 @@ _MOST_ITEMS = 16  # In one variable, however they are nested.
 _LONGEST_TEXT = 200
 _MOST_CHARACTERS = 2000
 _CUT = "..."
+_STRUCTLOG = "structlog.contextvars"
 _SCALARS = {str, int, float, bool, type(None)}
 _WORDS = pathlib.PurePath, uuid.UUID, datetime.date, datetime.timedelta, decimal.Decimal
 
@@ -35,7 +36,7 @@ _last: tuple[dict[str, object], str] = {}, ""  # Most calls have the context of 
 def copy_log_context(outer: Context | None = None) -> str:
     """This thread's variables over those in `outer`, or "" if there are none."""
     global _last
-    if (read := _from_structlog("get_contextvars")) is None:
+    if _STRUCTLOG not in sys.modules or (read := _from_structlog("get_contextvars")) is None:
         return ""
     variables = read() if outer is None else outer.copy().run(read) | read()
     if not variables:
@@ -69,7 +70,7 @@ def _from_structlog(name: str) -> Any:
 
     We never import it: that would delay an alert, and hang a worker that is forked meanwhile.
     """
-    return getattr(sys.modules.get("structlog.contextvars"), name, None)
+    return getattr(sys.modules.get(_STRUCTLOG), name, None)
 
 
 def _encode(variables: Mapping[str, object]) -> str:
@@ -112,7 +113,9 @@ def _plain(value: Any, room: list[int]) -> Any:
             return items | ({_CUT: _CUT} if len(pairs) < len(value) else {})
         if issubclass(kind, list | tuple | set | frozenset):
             first = _first(value, room)
-            return [_plain(item, room) for item in first] + [_CUT] * (len(first) < len(value))
+            return [_plain(item, room) for item in first] + (
+                [_CUT] if len(first) < len(value) else []
+            )
     except Exception as error:  # A subclass's code, or another thread's change.
         if is_interruption(error):
             raise
@@ -126,4 +129,4 @@ def _first(items: Any, room: list[int]) -> list[Any]:
 
 
 def _cut(text: str) -> str:
-    return text[:_LONGEST_TEXT] + _CUT * (len(text) > _LONGEST_TEXT)
+    return text[:_LONGEST_TEXT] + (_CUT if len(text) > _LONGEST_TEXT else "")

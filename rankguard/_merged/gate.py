@@ -19,7 +19,7 @@ class Outcome:
 
 def judge(report: MergedReport, gate: Gate, command_status: int = 0) -> Outcome:
     """A finding is a verdict, however little else is known, so it comes before a shortfall."""
-    shortfalls = [f"the command ended with exit status {command_status}"] * bool(command_status)
+    shortfalls = [f"the command ended with exit status {command_status}"] if command_status else []
     shortfalls += shortfalls_of(report, gate)
     if command_status:
         status = command_status

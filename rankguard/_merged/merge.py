@@ -139,7 +139,8 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
     for report in reports:
         if report.damage:
             merged.damaged[report.path] = report.damage
-        merged.spoilt += [report.path] * report.is_spoilt
+        if report.is_spoilt:
+            merged.spoilt.append(report.path)
         merged.processes += report.is_ours
         if report.header:
             headers.append({name: report.header.get(name) for name in _MEMBERSHIP})

@@ -40,7 +40,7 @@ def find_mismatches(headers: Iterable[Record]) -> Iterator[Record]:
                 remedy,
                 call.via,
                 call.group,
-                number,
+                None if call.is_message else number,
                 global_rank=rank,
                 host=header["host"],
                 time=header.get("started") or 0.0,

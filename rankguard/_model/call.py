@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Span = tuple[int, int]
 
+TAGS_TOLD_APART = 64  # A program may use a new tag for each message, so tags share their numbers.
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
@@ -44,7 +46,7 @@ ALL_REDUCE, SPARSE_ALL_REDUCE = Pattern("all_reduce"), Pattern("sparse all_reduc
 BROADCAST, REDUCE = Pattern("broadcast", rooted=True), Pattern("reduce", rooted=True)
 BARRIER, MONITORED_BARRIER = Pattern("barrier"), Pattern("monitored_barrier")
 _PAIRED = ALL_REDUCE, SPARSE_ALL_REDUCE, BROADCAST, REDUCE, BARRIER, MONITORED_BARRIER
-# These are only counted, to explain a hang. A message's root is its other end.
+# A message's root is its other end.
 SEND, RECEIVE = Pattern("send", rooted=True), Pattern("recv", rooted=True)
 ALL_PATTERNS = PATTERNS | {p.name: p for p in (*_PAIRED, SEND, RECEIVE)}
 PAIRED_OPS = {"all_reduce_coalesced", *(pattern.name for pattern in _PAIRED)}
@@ -143,11 +145,18 @@ class Call:
     device_type: str  # Reading it off the device costs a microsecond each time.
     blocking: bool  # The caller waits straight away.
     site: Site = UNKNOWN_SITE
+    thread: int = 0  # The program's. On a GPU, a thread of torch's makes the calls of `backward()`.
+    label: str | None = ""  # None if the thread that makes the call cannot know it.
+    context: str = ""  # The program's log context.
     reduce_op: str = ""
     tag: int = 0  # A message's.
+    is_unsure: bool = False  # A message whose number may not be that of its other end.
     parts: int = 1  # The tensors of a coalesced call with slots.
-    on_device: bool = False  # Whether its tensors are read there, behind the host.
     outputs: Parts = ()
+    # The rest is only for a call whose tensors or backend are on a device, behind the host.
+    on_device: bool = False
+    deferred: str | None = None  # Why the backend only takes note of it, to run it later.
+    stream: int = 0  # A hash of the stream from which it is launched.
 
 
 def tensors_of(parts: Parts) -> Sequence[torch.Tensor]:

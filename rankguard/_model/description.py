@@ -40,7 +40,7 @@ class Description(NamedTuple):
     splits: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
     runs_as_sum: bool = False  # It is a barrier, which its backend runs as a sum of one float.
     is_unsure: bool = False  # The ranks may have begun to count at different calls.
-    in_destructor: bool = False  # A peer may make it as Python shuts down, after its farewell.
+    in_destructor: bool = False  # A peer may make it as Python shuts down, after its last message.
     may_cross: bool = False  # If the ranks' lines differ, each is to learn the others'.
 
     @property
@@ -144,7 +144,7 @@ class Position:
     has_failed: bool = False  # A call has just failed, for lack of a peer or of time.
     notice: tuple[str, int] | None = None  # The channel and number of a stall that is open.
     has_spoken: bool = False  # It is the rank that gave notice of that stall.
-    is_doomed: bool = False  # It has been told that its wait is hopeless.
+    is_hopeless: bool = False  # It has been told that its wait is hopeless.
     knows_of_abort: bool = False  # It has been told that its backend is about to end the process.
 
     def is_timing_out(self, channel: str, number: int) -> bool:

@@ -13,20 +13,20 @@ class Contexts:
     """Only changes are kept, so a program that binds nothing costs nothing."""
 
     def __init__(self) -> None:
-        self._changes: dict[str, deque[tuple[int, str]]] = {}  # By channel: from which call on.
+        self.changes: dict[str, deque[tuple[int, str]]] = {}  # By channel: from which call on.
 
     def note(self, channel: str, number: int, context: str, settled: int) -> None:
         """Before a call's launch. Those well before `settled` will not be asked for."""
-        changes = self._changes.get(channel)
+        changes = self.changes.get(channel)
         if context == (changes[-1][1] if changes else ""):
             return
         if changes is None:
-            changes = self._changes[channel] = deque(maxlen=_MOST_CHANGES)
+            changes = self.changes[channel] = deque(maxlen=_MOST_CHANGES)
         changes.append((number, context))
         while len(changes) > 1 and changes[1][0] <= settled - MOST_CALLS:
             changes.popleft()
 
     def of(self, channel: str, number: int) -> str:
         """Empty for a call that is too old. Any thread may ask."""
-        changes = reversed(list(self._changes.get(channel, ())))
+        changes = reversed(list(self.changes.get(channel, ())))
         return next((context for first, context in changes if first <= number), "")

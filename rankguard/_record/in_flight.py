@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rankguard._hooks.backward import program_thread
-from rankguard._hooks.devices import capturing_anywhere, capturing_graph
+from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.rules import GLOO
 from rankguard._hooks.tensors import is_used_elsewhere
 from rankguard._hooks.work import (
@@ -40,6 +40,7 @@ from rankguard._report.reporter import reporter
 # Nothing shows whether a functional call will ever be waited for, so at most this many are held.
 _MOST_FUNCTIONAL_CALLS = 1024
 _CHEAP_TO_SWEEP = 64
+_RLock = type(threading.RLock())  # To make one takes no Python call.
 _serial_of = attrgetter("serial")
 
 
@@ -60,12 +61,11 @@ class InFlight:
     is_awaited: bool = False
     is_joined: bool = False  # The program has called its `wait()`.
     is_kept_for_barrier: bool = False
-    thread: int = field(default_factory=program_thread)
     extent: Span | None = None
     serial: int = field(default_factory=next_serial)
     # Two threads may watch one Work. The one that takes the call holds this while it reads the
     # outputs, so that the other cannot return to the program and change them meanwhile.
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    lock: threading.RLock = field(default_factory=_RLock)
     is_taken: bool = False
     places: Sequence[Place] = ()  # On a stream. A coalescing window has one for each of its calls.
     may_raise: bool = False  # Its completion is a point at which the group's error is raised.
@@ -95,10 +95,7 @@ class InFlight:
     @property
     def is_off_limits(self) -> bool:
         """Whether to read its outputs, or to query its Work, could spoil a graph capture."""
-        device_type = self.call.device_type
-        if self.state.on_device or device_type != "cpu":
-            return capturing_anywhere(device_type)
-        return capturing_graph(device_type)
+        return self.call.on_device and capturing_anywhere(self.call.device_type)
 
     @property
     def has_future(self) -> bool:
@@ -154,7 +151,7 @@ class CallsInFlight:
         self.by_work: dict[int, InFlight] = {}
         self._left_by_sweep = 0
         # Of the last asynchronous calls that were read on a device: each Work's id, and its record.
-        self._being_read: deque[tuple[int, Record]] = deque(maxlen=_CHEAP_TO_SWEEP)
+        self.being_read: deque[tuple[int, Record]] = deque(maxlen=_CHEAP_TO_SWEEP)
 
     def add(self, entry: InFlight) -> None:
         self.by_work[id(entry.work)] = entry
@@ -178,14 +175,14 @@ class CallsInFlight:
                     if entry.state.on_device:
                         self._leave_device(entry)
                     if entry.call.on_device and entry.record and not entry.call.blocking:
-                        self._being_read.append((id(entry.work), entry.record))
+                        self.being_read.append((id(entry.work), entry.record))
                     read()
                 finally:
                     self.by_work.pop(id(entry.work), None)
 
     def seen_again(self, work: Any) -> None:
         """A second wait for a call may let another stream overwrite what we have yet to read."""
-        for key, record in list(self._being_read):
+        for key, record in list(self.being_read):
             if key == id(work) and record.awaits_download:
                 record.is_read_late = True
 
@@ -214,7 +211,7 @@ class CallsInFlight:
         thread = program_thread()  # Another thread may be about to receive its handle.
         parked, unowned = min(functional_calls_in_flight(), _MOST_FUNCTIONAL_CALLS), []
         for entry in self.all():
-            is_spoken_for = entry.thread != thread or entry.handle_is_held or entry.is_awaited
+            is_spoken_for = entry.call.thread != thread or entry.handle_is_held or entry.is_awaited
             if is_spoken_for or entry.is_taken or entry.is_off_limits:
                 continue
             if parked and entry.call.site.functional and not entry.belongs_to_python:

@@ -85,7 +85,6 @@ def make_plan(
     inputs: Parts,
     group: Group,
     rules: Rules,
-    label: str | None,
     module: str,
     aliased: str | None,
 ) -> Plan:
@@ -107,7 +106,7 @@ def make_plan(
         reporter.tally_for(group.name, call.site, call.op.name),
         input_metas,
         slot_metas,
-        label and shortened(label),
+        call.label and shortened(call.label),
         shortened(module),
         call.reduce_op,
         strided_inputs,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rankguard._base.bell import Bell
@@ -11,7 +11,6 @@ from rankguard._model.call import SCATTER
 from rankguard._model.chaos_selection import UNSEEN
 from rankguard._model.finding import Finding
 from rankguard._record.plan import Plan
-from rankguard._report.ledger import next_serial
 
 
 class Download(Protocol):
@@ -47,9 +46,10 @@ class Record:
 
     plan: Plan
     number: int
+    context: str = ""  # The program's log context at the launch.
+    serial: int = 0  # Among all of the process's calls.
     sent: Reading | None = None  # None if this rank sends nothing, or could not read its input.
     held: Reading | None = None
-    context: str = ""  # The program's log context at the launch.
     state: State = State.IN_FLIGHT
     answer: Any = None  # From the collector, as `_checks/verdict.py` takes it.
     waiter: Bell | None = None  # The audit rings it once `answer` is set.
@@ -57,7 +57,6 @@ class Record:
     is_read_late: bool = False
     drill: tuple[int, ...] | None = None
     early: Finding | None = None  # What the rank's own slot showed, before the answer came.
-    serial: int = field(default_factory=next_serial)
 
     @property
     def nbytes(self) -> int:

@@ -10,7 +10,6 @@ import torch
 
 from rankguard._base.cache import BoundedCache
 from rankguard._exchange.check import Value, value_of
-from rankguard._hooks.backward import label_of_call
 from rankguard._hooks.rules import Rules
 from rankguard._hooks.runtime import no_function_modes
 from rankguard._memory.overlap import find_aliased_slots
@@ -22,6 +21,7 @@ from rankguard._model.call import (
     REDUCE_SCATTER,
     SCATTER,
     SPARSE_ALL_REDUCE,
+    TAGS_TOLD_APART,
     Call,
     Group,
     Parts,
@@ -31,7 +31,7 @@ from rankguard._model.description import ANY_SOURCE, Description
 from rankguard._model.site import UNKNOWN_SITE, Site
 from rankguard._record.meta import meta_of, shortened
 from rankguard._record.plan import Plan, make_plan
-from rankguard._report.last_calls import fitted
+from rankguard._report.last_calls import Entry, entry_for
 from rankguard._report.ledger import Tally
 from rankguard._report.reporter import reporter
 
@@ -39,7 +39,6 @@ _MOST_TEMPLATES = 2048
 # A plan grows with its group. One with this many slots takes the room of another template.
 _SLOTS_PER_TEMPLATE, _LARGEST_WEIGHT = 32, _MOST_TEMPLATES // 16
 _MOST_SPLITS = 32
-_TAGS_TOLD_APART = 64  # A program may use a new tag for each message.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,8 +46,7 @@ class Template:
     """One line's call on one group, with tensors of one layout. It holds no tensor."""
 
     call: Description
-    text: bytes  # That description and its checksum, for the ring of last calls.
-    checksum: int
+    entry: Entry  # That description, for the ring of last calls.
     value: Value  # For pairing. Two ranks have one fingerprint if their calls and lines agree.
     channel: str
     site: Site
@@ -66,9 +64,9 @@ def make_template(
     shared = call._replace(lines=(), via=None, blocking=False, splits=None, is_unsure=False)
     if call.pattern and call.sizes_are_tagged:
         shared = shared._replace(nbytes=None, dtype="", shape="")
-    text, checksum = fitted(call)
-    value = value_of(text, compared=shared.encode())
-    return Template(call, text, checksum, value, call.channel(rank), site, tally, plan)
+    entry = entry_for(call)
+    value = value_of(entry.text, compared=shared.encode())
+    return Template(call, entry, value, call.channel(rank), site, tally, plan)
 
 
 class Templates:
@@ -91,29 +89,54 @@ class Templates:
         return next(sites, call.site)
 
     def without_slots(self, call: Call, tensors: Sequence[torch.Tensor]) -> tuple[Template, ...]:
-        label = label_of_call()
+        key: list[Hashable] = [
+            call.site,
+            call.op.name,
+            call.route.root,
+            call.reduce_op,
+            call.blocking,
+            call.tag % TAGS_TOLD_APART,
+            call.is_unsure,
+            call.label,
+            current_module.get(),
+            unguarded.get(),
+            reporter.settings.deep,
+        ]
         with no_function_modes():
-            layouts = [(t.dtype, t.shape, t.is_sparse) for t in tensors]
-        how = call.route, call.reduce_op, call.blocking, call.tag % _TAGS_TOLD_APART
-        context = label, current_module.get(), unguarded.get(), reporter.settings.deep
-        key = call.site, call.op.name, how, context, *layouts
-        return self._cache.get(key) or self._cache.keep(key, self._describe(call, layouts, label))
+            for tensor in tensors:
+                key += tensor.dtype, tensor.shape, tensor.is_sparse
+            if (templates := self._cache.get(tuple(key))) is None:
+                layouts = [(tensor.dtype, tensor.shape, tensor.is_sparse) for tensor in tensors]
+                templates = self._cache.keep(tuple(key), self._describe(call, layouts))
+        return templates
 
     def with_slots(self, call: Call, inputs: Parts) -> tuple[Template, ...]:
         """The first has the call's plan."""
-        label, module, outputs = label_of_call(), current_module.get(), call.outputs
-        aliased = None if call.route.pattern.reduces else find_aliased_slots(outputs)
-        key: list[Hashable] = [call.site, call.op.name, call.route, call.reduce_op, label, module]
+        module, outputs, aliased = current_module.get(), call.outputs, None
+        if (len(outputs) != 1 or not outputs[0].packed) and not call.route.pattern.reduces:
+            aliased = find_aliased_slots(outputs)
+        key: list[Hashable] = [
+            call.site,
+            call.op.name,
+            call.route.root,
+            call.reduce_op,
+            call.blocking,
+            call.parts,
+            call.on_device,
+            call.label,
+            module,
+            aliased,
+            len(inputs),
+        ]
         for chunks in (*inputs, *outputs):
             if chunks.packed:
                 key += chunks.tensors[0].dtype, chunks.shapes[0] if chunks.even else chunks.shapes
             else:
                 key += *[(t.dtype, t.is_contiguous()) for t in chunks.tensors], chunks.shapes
-        frozen = *key, len(inputs), aliased, call.on_device, call.blocking, call.parts
-        if (templates := self._cache.get(frozen)) is None:
-            plan = make_plan(call, inputs, self._group, self._rules, label, module, aliased)
+        if (templates := self._cache.get(tuple(key))) is None:
+            plan = make_plan(call, inputs, self._group, self._rules, module, aliased)
             weight = min(1 + self._group.size // _SLOTS_PER_TEMPLATE, _LARGEST_WEIGHT)
-            templates = self._cache.keep(frozen, self._describe_slots(call, plan), weight)
+            templates = self._cache.keep(tuple(key), self._describe_slots(call, plan), weight)
         return templates
 
     def with_unread_slots(self, call: Call) -> tuple[Template, ...]:
@@ -152,20 +175,20 @@ class Templates:
             call.blocking or site.blocks,
             site.by_ddp,
             root if pattern.rooted else None,
-            call.tag % _TAGS_TOLD_APART if self._rules.matches_tags else 0,
+            call.tag % TAGS_TOLD_APART,
             call.reduce_op,
             label=None if site.shadows else "",
             runs_as_sum=pattern is BARRIER and self._rules.on_stream,
-            is_unsure=self._is_unsure,
+            is_unsure=self._is_unsure or call.is_unsure,
             in_destructor=site.in_destructor,
         )
 
-    def _describe(self, call: Call, layouts: list[Any], label: str | None) -> tuple[Template, ...]:
+    def _describe(self, call: Call, layouts: list[Any]) -> tuple[Template, ...]:
         described, group, site = self._outline(call), self._group, call.site
         tally = None
         if not (unguarded.get() or described.is_message):
             tally = reporter.tally_for(group.name, site, call.op.name)
-            label = None if label is None or site.shadows else shortened(label)
+            label = None if call.label is None or site.shadows else shortened(call.label)
             described = described._replace(label=label, module=shortened(current_module.get()))
         parts = [[layout] for layout in layouts] if self._rules.on_stream else [layouts]
         first, *rest = [_sized(described, part) for part in parts or [[]]]

@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 from rankguard._exchange.channel import Channel
 from rankguard._exchange.check import Skip
-from rankguard._hooks.backward import context_of_call, program_thread
+from rankguard._hooks.backward import program_thread
 from rankguard._hooks.launch import Launch
 from rankguard._hooks.rules import Rules
 from rankguard._logging.internal_errors import reason_for
 from rankguard._model import reasons
-from rankguard._model.call import RECEIVE, Group
+from rankguard._model.call import RECEIVE, Call, Group
 from rankguard._model.description import Description
 from rankguard._record.contexts import Contexts
 from rankguard._record.record import Record
@@ -111,9 +111,9 @@ class Trace:
 
     def launch(
         self,
+        call: Call,
         launch: Launch,
         templates: tuple[Template, ...],
-        stream: int = 0,
         record: Record | None = None,
         doubt: str | None = None,
     ) -> None:
@@ -121,58 +121,61 @@ class Trace:
 
         With a `doubt`, this rank cannot judge the call's slots, and the record serves its peers.
         """
-        first, channel, last_calls = self.launched + 1, self.channel, self.last_calls
+        number = self.launched
+        first, last_calls, tally = number + 1, self.last_calls, templates[0].tally
         if self._launching or (record is not None and record.number != first):
             self.lose_count()  # A signal handler has cut into a launch.
-        tally, last, written = templates[0].tally, self.launched + len(templates), []
         # NCCL's barrier blocks in its launch, and the peers must learn of it meanwhile.
-        is_queued_early = templates[0].call.runs_as_sum
+        is_queued_early = self._on_stream and templates[0].call.runs_as_sum
+        places: list[int] = []  # In the ring of last calls.
         if tally is not None:
             tally.seen += 1
         try:
-            self._launching, thread = True, program_thread()
-            self.contexts.note(self.key, first, context := context_of_call(), channel.decided)
-            if last_calls is not None:
-                for number, template in enumerate(templates, first):
-                    text, checksum = template.text, template.checksum
-                    written.append(last_calls.write(text, checksum, number, thread, stream))
-                if self._on_stream:
-                    numbers, call = range(first, last + 1), templates[0].call
-                    launch.place = Place(self, self.key, numbers, call, last_calls.written)
-            self.begun = last
+            self._launching = True
+            if call.context or self.contexts.changes:
+                self.contexts.note(self.key, first, call.context, self.channel.decided)
+            for template in templates:
+                number += 1
+                if last_calls is not None:
+                    places.append(
+                        last_calls.write(template.entry, number, call.thread, call.stream)
+                    )
+            if self._on_stream and last_calls is not None:
+                numbers, described = range(first, number + 1), templates[0].call
+                launch.place = Place(self, self.key, numbers, described, last_calls.written)
+            self.begun = number
             if is_queued_early:
                 self._queue(templates, first)
             launch()
             if record is not None:
-                record.context = context
                 if doubt is not None:
                     record.give_up(doubt)
-                channel.queue.append((record.plan.route.pattern.name, first, record))
+                self.channel.queue.append((call.route.pattern.name, first, record))
             if not is_queued_early:
                 self._queue(templates, first)
-            self.launched, self._launching = last, False
+            self.launched, self._launching = number, False
         except BaseException as error:
             self._launching, self.begun = False, self.launched
-            was_queued = channel.reached >= first
+            was_queued = self.channel.reached >= first
             if was_queued or not launch.was_rejected:
                 self.lose_count()
             if tally is not None and not (launch.results or was_queued):
                 tally.skipped[reasons.FAILED if launch.was_rejected else reason_for(error)] += 1
             if last_calls is not None:
-                last_calls.erase(*written)
+                last_calls.erase(*places)
             raise
 
-    def launch_message(self, launch: Launch, template: Template, stream: int = 0) -> int:
+    def launch_message(self, call: Call, launch: Launch, template: Template) -> int:
         """Launch a send or a receive, with no lock. Returns its number, or 0 if it has none."""
         if (last_calls := self.last_calls) is None:
             launch()
             return 0
-        context, channel = context_of_call(), template.channel
+        channel = template.channel
         self.messages[channel] += 1
         self.messages_begun += 1
         number = self.messages[channel]
-        self.contexts.note(channel, number, context, settled=number)
-        at = last_calls.write(template.text, template.checksum, number, program_thread(), stream)
+        self.contexts.note(channel, number, call.context, settled=number)
+        at = last_calls.write(template.entry, number, call.thread, call.stream)
         if self._on_stream:
             numbers = range(number, number + 1)
             launch.place = Place(self, channel, numbers, template.call, last_calls.written)
@@ -197,14 +200,14 @@ class Trace:
         else:
             number = self.begun = self.launched = self.channel.reached = self.launched + count
         if self.last_calls is not None:
-            self.last_calls.write(last.text, last.checksum, number, program_thread(), stream)
+            self.last_calls.write(last.entry, number, program_thread(), stream)
 
-    def _queue(self, templates: tuple[Template, ...], first: int) -> None:
-        channel = self.channel
-        refusal = self.refusal or (None if channel.has_room else reasons.OVER_BUDGET)
-        if refusal is None:
-            for number, template in enumerate(templates, first):
+    def _queue(self, templates: tuple[Template, ...], number: int) -> None:
+        channel, tally = self.channel, templates[0].tally
+        is_paired = self.refusal is None and channel.has_room
+        if not is_paired and tally is not None:
+            tally.skipped[self.refusal or reasons.OVER_BUDGET] += 1
+        for template in templates:
+            if is_paired:
                 channel.queue.append((PAIRING, number, template))
-        elif (tally := templates[0].tally) is not None:
-            tally.skipped[refusal] += 1
-        channel.reached = first + len(templates) - 1
+            channel.reached, number = number, number + 1

@@ -51,7 +51,8 @@ def call_text(call: Description, with_shape: bool = False) -> str:
         end = "any rank" if call.root == ANY_SOURCE else f"rank {call.root}"
         head.append(f"{'from' if sends else 'to'} {end}")
     data = ["" if call.nbytes is None else byte_size(call.nbytes), call.dtype]
-    data += [f"[{call.shape}]"] * (with_shape and bool(call.shape))
+    if with_shape and call.shape:
+        data.append(f"[{call.shape}]")
     parts = [
         " ".join(filter(None, head)),
         " ".join(filter(None, data)),
@@ -88,7 +89,9 @@ def _cells(rows: Mapping[Row, Sequence[int]]) -> list[tuple[str, str, str]]:
     stacks = {lines for _, lines in shown}
     cells = [(rank_list(rows[row]), printable(row[0]), _place(row[1], stacks)) for row in shown]
     others = sum(len(ranks) for row, ranks in rows.items() if row not in shown)
-    return cells + [(f"and {plural(others, 'more rank')}", "", "")] * bool(others)
+    if others:
+        cells.append((f"and {plural(others, 'more rank')}", "", ""))
+    return cells
 
 
 def _place(lines: tuple[str, ...], stacks: Iterable[tuple[str, ...]]) -> str:

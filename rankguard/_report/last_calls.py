@@ -16,7 +16,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
@@ -42,13 +42,20 @@ _NAME = "rankguard-{host}-{job}-{rank}.calls1"  # The last digit is the version 
 _KEPT_SECONDS = 24 * 3600
 
 
-def fitted(call: Description) -> tuple[bytes, int]:
-    """The text and checksum that `write` takes. A description that is too long loses its words."""
+class Entry(NamedTuple):
+    """A description, as the ring holds it."""
+
+    text: bytes
+    checksum: int
+
+
+def entry_for(call: Description) -> Entry:
+    """A description that is too long loses its words."""
     text = call.encode()
     if len(text) > _SLOT_BYTES - _HEAD.size:
         brief = call._replace(group=call.group[-50:], lines=(call.lines[0][-100:],), via=None)
         text = brief._replace(label=None, module="", dtype="", shape="", splits=None).encode()
-    return text, xxh3_64_intdigest(text)
+    return Entry(text, xxh3_64_intdigest(text))
 
 
 class LastCalls:
@@ -77,10 +84,9 @@ class LastCalls:
                 return
         self.remove()
 
-    def write(
-        self, text: bytes, checksum: int, number: int, thread: int = 0, stream: int = 0
-    ) -> int:
+    def write(self, entry: Entry, number: int, thread: int = 0, stream: int = 0) -> int:
         """Returns the call's place, for `erase`."""
+        text, checksum = entry
         serial = self.written = self._next_serial()
         at, checksum = serial % MOST_CALLS * _SLOT_BYTES, checksum ^ serial << 16 ^ number
         data = _HEAD.pack(serial, number, thread, stream, checksum, len(text)) + text

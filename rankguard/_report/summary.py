@@ -22,8 +22,8 @@ def pairing_summary(paired: int, unpaired: Mapping[str, int]) -> str:
 
 
 def comparison_summary(compared: Mapping[str, int], not_compared: Mapping[str, int]) -> str:
-    """As in `compared 8 sends, 2 sums; 1 not compared (1 tags did not arrive)`."""
-    counts = ", ".join(f"{count:,} {check}" for check, count in sorted(compared.items()))
+    """As in `compared sends x 8, sums x 2; 1 not compared (1 tags did not arrive)`."""
+    counts = ", ".join(f"{check} x {count:,}" for check, count in sorted(compared.items()))
     parts = [f"compared {counts}"] if compared else []
     if not_compared:
         parts.append(with_reasons(not_compared, "not compared"))

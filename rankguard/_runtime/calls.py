@@ -14,7 +14,6 @@ from rankguard._deep.guard import DeepGuard
 from rankguard._hooks.backends import name_of
 from rankguard._hooks.backward import program_thread
 from rankguard._hooks.devices import (
-    capturing_anywhere,
     capturing_graph,
     is_any_graph_being_captured,
 )
@@ -23,21 +22,22 @@ from rankguard._hooks.listener import Captured
 from rankguard._hooks.rules import GLOO, kind_of
 from rankguard._hooks.runtime import no_torch_modes
 from rankguard._hooks.work import raw_is_completed, raw_wait
-from rankguard._logging.internal_errors import log_internal_errors, reason_for
+from rankguard._logging.internal_errors import reason_for
 from rankguard._model import reasons
-from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut, Op
+from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut
 from rankguard._model.context import unguarded
 from rankguard._model.site import UNKNOWN_SITE, Site
 from rankguard._record.group import GroupState
 from rankguard._record.implied import is_implied, succeeds, way_to_join
 from rankguard._record.in_flight import CallsInFlight, InFlight
-from rankguard._record.readings import current_stream, prepare_device
+from rankguard._record.readings import current_stream
 from rankguard._record.traffic import traffic
 from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runtime.completion import on_complete
+from rankguard._runtime.devices import begin_on_device
 from rankguard._runtime.job import Job
-from rankguard._runtime.launch import launch_call, reason_nothing_runs, stream_id, takes_a_number
-from rankguard._runtime.slotless import launch_in_trace, launch_message, launch_without_slots
+from rankguard._runtime.launch import launch_call
+from rankguard._runtime.slotless import launch_message, launch_unread, launch_without_slots
 
 
 class _Window(threading.local):
@@ -62,13 +62,13 @@ class CallGuard:
         return is_watching or (self.deep is not None and self.deep.is_waiting)
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None:
-        entry = InFlight(self.job.state_of(call.process_group, call.device_type), call)
+        if unguarded.get():  # Our own functions check their calls themselves.
+            state = self._begin(call, (), launch)
+            launch_unread(call, state.trace.templates.with_unread_slots(call), launch, state)
+            return
+        entry = InFlight(self._begin(call, lay_out, launch), call)
         try:
-            if entry.state.on_device or call.device_type != "cpu":
-                self._prepare_device(call, entry.state)
-            if self.deep is not None:
-                self.deep.watch(call, entry.state, lay_out, launch, self.in_flight)
-            if launch_call(entry, call, lay_out, launch, self.job, self.in_flight):
+            if launch_call(entry, lay_out, launch, self.job, self.in_flight):
                 self._track(entry, launch)
                 if call.site.waits_in_cpp and entry.work is not None:
                     self.completed(entry.work, waited=False)
@@ -83,33 +83,16 @@ class CallGuard:
             entry.drop_outputs(reason)
             raise
 
-    def own_collective(self, call: Call, launch: Launch) -> None:
-        state = self.job.state_of(call.process_group, call.device_type)
-        if state.on_device or call.device_type != "cpu":
-            self._prepare_device(call, state)
-        if self.deep is not None:
-            self.deep.watch(call, state, (), launch, self.in_flight)
-        templates = state.trace.templates.with_unread_slots(call)
-        if reason_nothing_runs(call, state) and not takes_a_number(call, state, templates):
-            launch()
-        else:
-            launch_in_trace(call.op, templates, launch, state, stream_id(call, state))
-
     def collective_without_slots(
         self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
     ) -> None:
-        state = self.job.state_of(call.process_group, call.device_type)
-        deferred = reason_nothing_runs(call, state)
-        if tensors and (state.on_device or call.device_type != "cpu"):
-            self._prepare_device(call, state)
-        if self.deep is not None:
-            self.deep.watch(call, state, tensors, launch, self.in_flight)
-        launch_without_slots(call, tensors, launch, state, deferred)
+        state = self._begin(call, tensors, launch)
+        launch_without_slots(call, tensors, launch, state)
         if unguarded.get():
             return
-        if call.op.pattern is BARRIER and state.rules.checks_slots and not deferred:
+        if call.op.pattern is BARRIER and state.rules.checks_slots and not call.deferred:
             self._track(InFlight(state, call, work=launch.work()), launch)
-        elif self.watching:
+        elif self.in_flight.by_work or call.on_device:
             self._note_write(call, tensors, launch, state)
         if state.trace.refusal == reasons.INACTIVE:
             self.job.warn_inactive(state, call.op.name, call.site)
@@ -117,19 +100,15 @@ class CallGuard:
             reporter.raise_if_due(ANY_GROUP)
 
     def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
-        state = self.job.state_of(call.process_group, call.device_type)
-        if state.on_device or call.device_type != "cpu":
-            self._prepare_device(call, state)
-        if self.deep is not None:
-            self.deep.watch(call, state, tensors, launch, self.in_flight)
+        state = self._begin(call, tensors, launch)
         launch_message(call, tensors, launch, state, self._sends)
-        if self.watching:
+        if self.in_flight.by_work or call.on_device:
             self._note_write(call, tensors if call.op.pattern is RECEIVE else (), launch, state)
 
     def passed_through(self, op: str, process_group: Any, site: Site, reason: str) -> None:
         reporter.count_unverified(name_of(process_group), site, op, reason)
 
-    def raw_collective(self, op: Op, backend: Any, launch: Launch) -> None:
+    def raw_collective(self, call: Call, backend: Any, launch: Launch) -> None:
         state = next((state for state in self.job.states() if state.backend is backend), None)
         traffic.has_unseen_calls |= state.on_device if state else kind_of(backend) != GLOO
         if state is None:
@@ -137,24 +116,21 @@ class CallGuard:
             return
         if self.deep is not None:  # It may be a barrier.
             self.deep.forget([state])
-        if op.pattern is BARRIER or state.on_device:  # Its end will show that of the earlier calls.
+        if (
+            call.op.pattern is BARRIER or state.on_device
+        ):  # Its end will show that of the earlier calls.
             for earlier in self.in_flight.all():
                 if earlier.state is state:
                     earlier.drop_outputs(reasons.NEVER_WAITED)
         if state.on_device and is_any_graph_being_captured():
             state.note_unknown_graph()
-        launch_in_trace(op, state.trace.templates.unknown(op.name), launch, state)
+        launch_unread(call, state.trace.templates.unknown(call.op.name), launch, state)
 
     def raw_message(self, backend: Any) -> None:
         for state in self.job.states():
             state.counts_all_messages &= state.backend is not backend
 
-    def missed_call(self) -> None:
-        for state in self.job.states():
-            state.refuse(reasons.OUT_OF_STEP)
-        reporter.count_unverified("unknown", UNKNOWN_SITE, "unknown", reasons.INTERNAL_ERROR)
-
-    def missed_pairing(self, op: str | None) -> None:
+    def missed_call(self, op: str | None) -> None:
         for state in self.job.states():
             state.refuse(reasons.OUT_OF_STEP)
         if op is not None:
@@ -175,7 +151,7 @@ class CallGuard:
         if (entry := calls.get(id(work))) is not None:
             earlier = self._implied_by(entry) if len(calls) > 1 else ()
             self._complete(entry, earlier, waited, with_timeout)
-        else:
+        elif self.in_flight.being_read:
             self.in_flight.seen_again(work)
 
     def window_closed(self, work: Any) -> None:
@@ -243,15 +219,15 @@ class CallGuard:
             with state.lock:
                 state.trace.add_replayed(count, last, stream)
 
-    def _prepare_device(self, call: Call, state: GroupState) -> None:
-        """Before the first call that could keep the device busy until this host does more."""
-        if capturing_anywhere(call.device_type):
-            return
-        if state.rules.checks_slots and state.backend is not None:
-            with log_internal_errors, no_torch_modes():
-                prepare_device(call.device)
-        elif state.kind != GLOO:  # We will not see this call end.
-            traffic.has_unseen_calls = True
+    def _begin(
+        self, call: Call, tensors: LayOut | Sequence[torch.Tensor], launch: Launch
+    ) -> GroupState:
+        state = self.job.state_of(call.process_group, call.device_type)
+        if state.on_device or call.device_type != "cpu":
+            begin_on_device(call, state)
+        if self.deep is not None:
+            self.deep.watch(call, state, tensors, launch, self.in_flight)
+        return state
 
     def _note_write(
         self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch, state: GroupState
@@ -275,10 +251,9 @@ class CallGuard:
         # DDP waits in C++, and its Work would keep a bucket alive after it has let go of it.
         if not state.rules.checks_slots or call.site.is_ddps_own:
             return
-        deferred = reason_nothing_runs(call, state)
-        if deferred is None:
+        if call.deferred is None:
             self._track(entry, launch)
-        elif deferred == reasons.COALESCING:
+        elif call.deferred == reasons.COALESCING:
             _post(entry, launch)
             self._window.calls.append(entry)
 

@@ -31,7 +31,7 @@ class GroupChecks:
         self.state = state
         pairing = Pairing(state, outcomes)
         self.deliveries = [
-            Delivery(p, state, outcomes, peers.world_size) for p in PATTERNS.values()
+            Delivery(pattern, state, outcomes, peers.world_size) for pattern in PATTERNS.values()
         ]
         others = [EvidenceCheck(comparison, state, outcomes) for comparison in COMPARISONS]
         # Pairing is first, so that the others know if the ranks' calls are not one call.

@@ -64,7 +64,7 @@ class Audit:
         self._unopened: deque[GroupState] = deque()
         self._noticed: set[GroupState] = set()  # So that a stuck thread's commands do not pile up.
         self._waits: set[threading.Event] = set()  # They all end when the thread does.
-        self._admitted_bytes = 0
+        self.admitted_bytes = 0  # Of all records so far. The program's threads add to it.
         self._stopped: str | None = None  # Why no more verdicts will come, as a reason.
         self._ended, self._is_stopping = threading.Event(), threading.Event()
         self._turn = threading.RLock()  # To use the auditor once the thread has stopped.
@@ -81,11 +81,7 @@ class Audit:
     @property
     def has_room(self) -> bool:
         """Whether the records that are not done with are within their memory budget."""
-        return self._admitted_bytes - self._process.released_bytes < budget.JOURNAL_BYTES
-
-    def admit(self, record: Record) -> None:
-        """Count a record that has gone into its group's journal against the budget."""
-        self._admitted_bytes += record.nbytes
+        return self.admitted_bytes - self._process.released_bytes < budget.JOURNAL_BYTES
 
     def notice(self, state: GroupState) -> None:
         """A call has been launched that this rank, or another, will wait for."""
