@@ -10,9 +10,11 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main
+from rankguard._deep.guard import DeepGuard
 from rankguard._model import reasons as _reasons
 from rankguard._model.finding import KINDS
 from rankguard._model.settings import GATE_SYNTAX, variable_for
+from rankguard._runtime import checks
 from tests import routes
 from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
 from tests.versions import REDUCE_OP_IS_VISIBLE
@@ -55,6 +57,22 @@ def test_each_example_of_deep_mode_needs_it(kind, tmp_path):
 @pytest.mark.parametrize("name", ["gather-with-rank.md", "compare.md", "doctor.md"])
 def test_the_examples_hold(name, tmp_path):
     assert_clean(run_examples(page(name), tmp_path), None)
+
+
+def test_the_check_that_is_shown_to_contributors_works():
+    exec(re.search(r"```python\n(.*?)```", page("contributing.md"), re.DOTALL)[1], check := {})
+
+    def program(rank, start):
+        checks.COMPARISONS += (check["COMPARISON"],)
+        DeepGuard._checks_for = lambda self, watched: [check["check_requires_grad"](watched)]
+        start()
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1, requires_grad=rank == 1))
+
+    for rank in run_job(program, 3, env=DEEP, init=False):
+        [finding] = rank.findings
+        assert (finding.sequence, rank.stats.compared) == (2, {"requires_grad": 2})
+        assert "only on ranks [1]" in finding.detail
 
 
 def test_the_example_of_a_findings_context_holds(tmp_path):

@@ -92,7 +92,7 @@ def test_pairing_a_gather_with_an_all_to_all_fails_as_it_does_unguarded():
         ("_record.plan", "metas_of", {}, 1),
         ("_record.plan", "metas_of", ACCELERATOR_PATH, 1),
         ("_hooks.kernels", "find_site", {}, 1),
-        ("_record.templates", "find_aliased_slots", {}, 1),
+        ("_record.templates", "make_plan", {}, 1),
         ("_runtime.respond", "judge", {}, 4),
     ],
 )

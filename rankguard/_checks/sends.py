@@ -1,4 +1,4 @@
-"""A receive that does not fit its send, in size or in dtype.
+"""Compares each send with its receive.
 
 Two ranks' messages of one tag arrive in order, so the nth send meets the nth receive. Where that
 may not hold, as after a receive from any source, the message is counted as not compared.
@@ -14,26 +14,16 @@ from weakref import WeakKeyDictionary
 from xxhash import xxh3_64_intdigest
 
 from rankguard._checks.evidence import Comparison, Evidence
-from rankguard._checks.mismatches import BYTES, Mismatch
+from rankguard._checks.misfits import misfit_of, misfit_problem
+from rankguard._checks.mismatches import Mismatch
 from rankguard._exchange.check import Skip
 from rankguard._model import reasons
 from rankguard._model.call import TAGS_TOLD_APART, Call
-from rankguard._model.description import ANY_SOURCE, Description, decode_description, ends_of
+from rankguard._model.description import ANY_SOURCE, decode_description, ends_of
 from rankguard._model.finding import Problem
 from rankguard._record.group import GroupState
 from rankguard._record.templates import Template
-from rankguard._report.call_table import call_rows
 from rankguard._report.reporter import reporter
-
-_ONE_SIZE = "Receive into a tensor of the size that is sent. If that varies, send the size first."
-_TOO_SMALL = Mismatch("shape_mismatch", "error", "is smaller than its send", _ONE_SIZE, blocks=True)
-_TOO_LARGE = Mismatch("shape_mismatch", "warning", "is larger than its send", _ONE_SIZE)
-_DTYPE = Mismatch(
-    "dtype_mismatch",
-    "warning",
-    "has another dtype than its send, so it misreads the bytes",
-    "Receive into a tensor of the dtype that is sent. Under autocast, that may not be float32.",
-)
 
 
 @dataclass(slots=True)
@@ -88,24 +78,6 @@ def submit_message(
     op, site = template.call.op, template.site
     Evidence(COMPARISON, lambda: value, _problem, op, site, expires=True).submit(channel, number)
     channel.reached = number
-
-
-def misfit_of(send: Description, receive: Description, may_be_larger: bool) -> Mismatch | None:
-    """`may_be_larger` if the backend lets a receive have room to spare, as gloo does."""
-    if send.nbytes is None or receive.nbytes is None:
-        return None
-    is_too_small = receive.nbytes < send.nbytes
-    if send.nbytes and send.dtype != receive.dtype and not {send.dtype, receive.dtype} & BYTES:
-        return _DTYPE._replace(severity="error", blocks=True) if is_too_small else _DTYPE
-    if is_too_small:
-        return _TOO_SMALL
-    return _TOO_LARGE if receive.nbytes > send.nbytes and not may_be_larger else None
-
-
-def misfit_problem(misfit: Mismatch, calls: Mapping[int, Description]) -> Problem:
-    rows = call_rows({call: [rank] for rank, call in calls.items()})
-    detail = "\n".join([f"a receive {misfit.what}:", *rows])
-    return Problem(misfit.kind, misfit.severity, detail, misfit.remedy)
 
 
 def _compare(values: Mapping[int, Any]) -> dict[int, Any]:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from rankguard._checks.misfits import misfit_of, misfit_problem
 from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
-from rankguard._checks.sends import misfit_of, misfit_problem
 from rankguard._hangs.last_calls_grid import WAITING, last_calls_grid
 from rankguard._hangs.waits import Wait, WaitGraph
 from rankguard._model.call import RECEIVE

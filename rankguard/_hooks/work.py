@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.distributed import Work
 
 from rankguard._base.signals import is_interruption
-from rankguard._hooks.backward import program_thread
+from rankguard._hooks.backward import callers, program_thread
 from rankguard._hooks.listener import CallListener
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.runtime import hide_from_dynamo, set_eval_frame, untraced
@@ -65,7 +66,7 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         tracer, waited, thread = set_eval_frame(None), False, 0
         try:
-            thread = program_thread()
+            thread = program_thread() if callers else get_ident()
             waits[thread] = monotonic(), bool(args or kwargs)
             result = inner_wait(self, *args, **kwargs)
             waited = True
