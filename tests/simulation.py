@@ -50,6 +50,7 @@ class Outcome:
     completed: float
     order: tuple | None  # The truth: whose data its slots hold, if that is wrong.
     record: Record | None  # Until it has a verdict.
+    held: bytes | None  # Until the program has seen it complete.
     concluded: float | None = None
     problems: list = field(default_factory=list)
     unverified: str | None = None
@@ -279,12 +280,16 @@ class World:
                     data.misordered(index) if member in misordered else (data.held(index), None)
                 )
                 completed = self.now + self.random.random() * lag
-                rank.outcomes[key, number] = Outcome(completed, order, record)
-                self.at(completed, _complete, record, held) if lag else _complete(record, held)
+                rank.outcomes[key, number] = outcome = Outcome(completed, order, record, held)
+                self.at(completed, self.complete, outcome) if lag else self.complete(outcome)
             rank.launch(key, pattern.name, record=record, **fields)
             if state.channels.calls.is_awaited:
                 rank.auditor.hurry(state, self.now)
                 rank.wake(self.now)
+
+    def complete(self, outcome):
+        outcome.record.held, outcome.held = outcome.held, None
+        outcome.record.state = State.MEASURED
 
     def log(self):
         return [line for rank in self.ranks for line in rank.log]
@@ -340,7 +345,3 @@ class _Reduction:
     def misordered(self, rank):
         other = self.sampled[self.sampled.index(rank) - 1]
         return self.held(other), (other,)
-
-
-def _complete(record, held):
-    record.held, record.state = held, State.MEASURED
