@@ -256,7 +256,11 @@ def scale(rounds):
         assert all(o.concluded and not (o.unverified or o.problems) for o in outcomes)
         delays = [outcome.concluded - outcome.completed for outcome in outcomes]
         peak = max(rank.peak_bytes for rank in world.ranks) * 100 / (calls / ended)
-        seconds = world.ranks[0].auditor.exchange.interval, statistics.median(delays), max(delays)
+        seconds = (
+            world.ranks[0].auditor.exchange.rounds.interval,
+            statistics.median(delays),
+            max(delays),
+        )
         interval, *delay = (f"{value:.1f} s" for value in seconds)
         show(f"{world.size:,}", interval, f"{load:.1%}", *delay, byte_size(round(peak)))
 

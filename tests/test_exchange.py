@@ -11,6 +11,7 @@ from rankguard._model import reasons as _reasons
 from rankguard._model.description import Description
 from rankguard._model.site import UNKNOWN_SITE
 from rankguard._report.ledger import Tally
+from rankguard._report.reporter import reporter
 from rankguard._runtime.checks import COMPARISONS
 from rankguard._runtime.settlement import Scope
 from tests.simulation import World
@@ -44,7 +45,7 @@ class Value:
     plain: object
     is_wrong: bool
     ready_at: float
-    tally: Tally = field(default_factory=lambda: Tally(seen=1))
+    tally: Tally = field(default_factory=Tally)
     results: list = field(default_factory=list)
 
     def read(self):
@@ -58,10 +59,10 @@ class Value:
         return next(iter(self.tally.skipped), "open")
 
 
-def submit(world, key, check, is_wrong=False, lag=0.0, without=()):
+def submit(world, key, check, is_wrong=False, lag=0.0, without=(), ends=(0, 1)):
     """Each member gives a value at the next number of the check's channel, but those `without`."""
     members, values = world.groups[key], []
-    members = members[:2] if check == "sends" else members
+    members = tuple(members[end] for end in ends) if check == "sends" else members
     for place, member in enumerate(members):
         rank = world.ranks[member]
         if not (rank.running and rank.calling):
@@ -71,8 +72,9 @@ def submit(world, key, check, is_wrong=False, lag=0.0, without=()):
             ready_at = world.now + world.random.random() * lag
             values.append(value := Value(rank, VALUES[check](place, is_wrong), is_wrong, ready_at))
             evidence = Evidence(CHECKS[check], value.read, value.results.append, "", UNKNOWN_SITE)
+            reporter.ledger.checks[check] = value.tally  # All ranks share this process's ledger.
             evidence.submit(channel, channel.reached + 1)
-            evidence.tally = value.tally
+            del reporter.ledger.checks[check]
         channel.reached += 1
     return values
 

@@ -285,6 +285,92 @@ def test_a_send_whose_receive_is_never_numbered_is_given_up_and_later_ones_are_c
     assert outcomes_of(later) == {"failed"}
 
 
+def test_a_rank_that_receives_from_all_others_goes_on_checking_its_collectives():
+    world = World(128, seed=1)
+    key = world.new_group(range(128))
+    for sender in range(1, 128):
+        submit(world, key, "sends", ends=(sender, 0))
+    for _ in range(2):
+        world.call(key)
+        world.run_until(world.now + 5)
+    for outcome in world.outcomes():
+        assert_verified(outcome)
+
+
+def test_a_collector_that_destroys_the_group_first_serves_those_that_wait_for_it(job):
+    waiter, frozen, _ = job.members
+    frozen.running = False
+    waiter.launch(job.key, blocking=False)
+    state = job.collector.states[job.key]
+    job.world.at(job.world.now + 0.1, job.collector.auditor.drop, state, job.world.now)
+    job.world.at(job.world.now + 0.1, job.collector.wake, job.world.now + 0.1)
+    assert job.seconds_to_flush(waiter) < 0.1 + SOON
+
+
+def test_a_member_that_has_destroyed_the_group_says_so_when_it_is_polled(job):
+    waiter, gone, _ = job.members
+    carry, job.world.carry = job.world.carry, lambda *message: None
+    gone.auditor.drop(gone.states[job.key], job.world.now)
+    gone.auditor.step([], job.world.now)
+    job.world.carry, gone.calling = carry, False
+    outcomes = job.call()
+    assert job.seconds_to_flush(waiter) < SOON
+    assert outcomes[waiter].unverified == reasons.TAGS_LOST
+
+
+def test_a_call_that_the_collector_made_before_it_left_is_lost_and_no_sign_of_a_missing_guard(job):
+    late = job.members[0]
+    for rank in set(job.world.ranks) - {late}:
+        rank.launch(job.key)
+    job.collector.depart(job_goes_on=True)
+    job.run(10)
+    late.launch(job.key)
+    job.run(2)
+    assert (late.tally.skipped, late.warned) == ({reasons.TAGS_LOST: 1}, False)
+
+
+def test_a_check_of_all_ranks_waits_for_a_slow_value_and_is_skipped_if_a_rank_has_none(job):
+    slow = submit(job.world, job.key, "sums", is_wrong=True)
+    slow[3].ready_at = job.world.now + 10
+    absent = submit(job.world, job.key, "sums", is_wrong=True, without=[2])
+    job.run(8)
+    assert (outcomes_of(slow), outcomes_of(absent)) == ({"open"}, {reasons.PEER_HAS_NO_VALUE})
+    job.run(5)
+    assert outcomes_of(slow) == {"failed"}
+
+
+def test_a_call_that_completes_soon_is_not_fetched_in_full(job):
+    outcomes = job.call(lag=1e9)
+    job.run(1.5)
+    for outcome in outcomes.values():
+        job.world.complete(outcome)
+    assert job.messages_in(5) <= 9
+    assert reasons_of(outcomes) == {None}
+
+
+def test_a_flush_waits_for_a_value_that_is_known_to_be_coming(job):
+    values = submit(job.world, job.key, "sums", is_wrong=True)
+    values[job.members[1].rank].ready_at = job.world.now + 0.3
+    assert 0.3 < job.seconds_to_flush(job.members[0]) < 0.3 + 2 * SOON
+    assert values[job.members[0].rank].outcome == "failed"
+
+
+def test_a_rank_pauses_longer_between_its_rounds_in_a_larger_job(job, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS_PER_MESSAGE", 0.03)
+    before = job.world.traffic["messages"]
+    for _ in range(30):
+        job.call()
+        job.run(1)
+    assert job.world.traffic["messages"] - before <= 3 * 9
+
+
+def test_a_rank_that_loses_its_store_counts_every_open_call(job):
+    outcomes, rank = job.call(), job.members[0]
+    rank.auditor.abandon(reasons.STORE_GONE)
+    assert outcomes[rank].unverified == reasons.STORE_GONE
+    assert rank.tally.skipped == {reasons.STORE_GONE: 1}
+
+
 def test_when_every_call_of_a_large_group_is_wrong_only_so_many_tags_are_fetched():
     world = World(128, seed=1)
     key = world.new_group(range(128))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rankguard
+from rankguard._checks import evidence
 from tests import stand_in
 from tests.jobs import RAISE, assert_clean, assert_row, line_of, log_of, report_on, run_job
 from tests.test_on_stand_in import on_nccl
@@ -149,6 +150,11 @@ def as_bytes(rank):
     pass_on(rank, zeros(3), zeros(12, torch.uint8))
 
 
+def of_complex_numbers(rank):
+    tensor = zeros(2, torch.complex64)
+    dist.recv(tensor, 0) if rank else dist.group.WORLD.send([tensor], 1, 0).wait()
+
+
 def in_another_shape(rank):
     pass_on(rank, torch.zeros(2, 3), zeros(6))
 
@@ -186,6 +192,7 @@ def by_tags_out_of_order(rank, tags=(1, 2)):
     [
         into_a_larger_buffer,
         as_bytes,
+        of_complex_numbers,
         in_another_shape,
         with_nothing_in_it,
         as_objects,
@@ -220,6 +227,17 @@ def test_a_receive_from_any_source_leaves_that_tag_uncompared_and_the_others_che
 
     assert_clean(ranks := run_job(program, env=RAISE))
     assert [(compared, sum(rest.values())) for compared, rest in counts_of(ranks)] == [(1, 2)] * 2
+
+
+def test_a_sender_keeps_only_so_many_sends_that_no_receive_is_matched_with():
+    def program(rank):
+        evidence.MOST_WAITING_EVIDENCE = 10
+        for tag in range(30):
+            dist.send(zeros(1), 0, tag=tag) if rank else dist.recv(zeros(1), tag=tag)
+        return rankguard.stats().not_compared, dist.barrier()
+
+    counts, _ = run_job(program)[1].value
+    assert counts == {"check still pending": 10, "over the memory budget": 20}
 
 
 def test_messages_of_one_tag_from_two_threads_are_not_compared():

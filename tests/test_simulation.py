@@ -35,7 +35,7 @@ def random_call(world, key, patterns=EVERY_PATTERN, wrong=0.2, unread=0.0):
 
 
 def run_out(world):
-    interval = max(rank.auditor.exchange.interval for rank in world.ranks)
+    interval = max(rank.auditor.exchange.rounds.interval for rank in world.ranks)
     world.run_until(world.now + 2 * budget.lost_after(interval))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankguard._checks.outcomes import Outcomes
-from rankguard._exchange.budget import FindingAllowance
+from rankguard._exchange.budget import MOST_WAITING_EVIDENCE, FindingAllowance
 from rankguard._exchange.channel import Channel
 from rankguard._exchange.check import LATER, Check, Later, Skip, Value, Values, value_of
 from rankguard._hooks.backward import context_of_call
@@ -47,7 +47,7 @@ class Evidence:
         """Queue it. It is compared once the channel has reached `number`."""
         self.tally = reporter.ledger.tally_of_check(self.comparison.name)
         self.tally.seen += 1
-        if channel.has_room:
+        if self.tally.pending <= MOST_WAITING_EVIDENCE:
             channel.queue.append((self.comparison.name, number, self))
         else:
             self.tally.skipped[reasons.OVER_BUDGET] += 1

@@ -9,6 +9,9 @@ from rankguard._model.description import Description
 from rankguard._model.finding import Problem
 from rankguard._report.call_table import call_rows
 
+# `dist.send` and `dist.recv` view a complex tensor as real, and a group's own methods do not.
+_AS_REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+
 _ONE_SIZE = "Receive into a tensor of the size that is sent. If that varies, send the size first."
 _TOO_SMALL = Mismatch("shape_mismatch", "error", "is smaller than its send", _ONE_SIZE, blocks=True)
 _TOO_LARGE = Mismatch("shape_mismatch", "warning", "is larger than its send", _ONE_SIZE)
@@ -25,7 +28,8 @@ def misfit_of(send: Description, receive: Description, may_be_larger: bool) -> M
     if send.nbytes is None or receive.nbytes is None:
         return None
     is_too_small = receive.nbytes < send.nbytes
-    if send.nbytes and send.dtype != receive.dtype and not {send.dtype, receive.dtype} & BYTES:
+    dtypes = {_AS_REAL.get(call.dtype, call.dtype) for call in (send, receive)}
+    if send.nbytes and len(dtypes) > 1 and not dtypes & BYTES:
         return _DTYPE._replace(severity="error", blocks=True) if is_too_small else _DTYPE
     if is_too_small:
         return _TOO_SMALL

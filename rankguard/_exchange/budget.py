@@ -8,8 +8,10 @@ import math
 # measures both.
 SECONDS_PER_MESSAGE = 60e-6
 SECONDS_PER_BYTE = 2e-9
-# The parts of that thread's time for the regular rounds, and for fetches after summaries fail.
+# The parts of that thread's time for the regular rounds, for those of sends and receives, and for
+# fetches after summaries fail.
 ROUNDS_SHARE = 0.035
+PAIR_ROUNDS_SHARE = 0.01
 FETCH_SHARE = 0.01
 
 # From this many ranks, a verdict on every call takes the server milliseconds.
@@ -22,15 +24,18 @@ POSITION_BYTES = 4096  # A rank's answer in an inquiry, and the diagnosis that i
 JOURNAL_BYTES = 64 << 20
 COLLECTION_BYTES = 64 << 20  # For a collector's copy of the values in one channel.
 MOST_WAITING_EVENTS = 1 << 17  # On a member, in one channel.
+MOST_WAITING_EVIDENCE = 1 << 15  # In a process, for one check that hands in evidence.
 MOST_OPEN_NUMBERS = 1 << 20  # How far a collector lets one member run ahead of another.
 
 _MESSAGES_PER_ROUND = 3  # A post, and up to two answers.
 
 
-def interval_after(collectors: int, nbytes: int, world_size: int) -> float:
+def interval_after(
+    collectors: int, nbytes: int, world_size: int, share: float = ROUNDS_SHARE
+) -> float:
     """How long a rank pauses after it has posted so much to so many, if all ranks do as it does."""
     seconds = collectors * _MESSAGES_PER_ROUND * SECONDS_PER_MESSAGE + nbytes * SECONDS_PER_BYTE
-    return max(TICK_SECONDS, seconds * world_size / ROUNDS_SHARE)
+    return max(TICK_SECONDS, seconds * world_size / share)
 
 
 def shortest_interval(world_size: int) -> float:

@@ -23,6 +23,7 @@ class Channel:
 
     def __init__(self, key: ChannelKey, ranks: tuple[int, ...], collector: int) -> None:
         self.key, self.ranks, self.collector = key, ranks, collector
+        self.is_pair = len(key[2]) == 2  # It has only a sender and a receiver.
         # The program's threads write these.
         self.queue: deque[tuple[str, int, Any]] = deque()  # A check's name, a number and an event.
         self.reached = 0

@@ -25,6 +25,7 @@ class Collector:
         self, channel: Channel, group: Channels, checks: Mapping[str, Check[Any]], peers: Peers
     ) -> None:
         self._key, self._ranks, self._group, self._peers = channel.key, channel.ranks, group, peers
+        self._is_pair = channel.is_pair
         self._comparer = Comparer(channel, checks, peers)
         self._oldest_pending: dict[int, int] = {}
         self._resending: set[int] = set()
@@ -107,7 +108,7 @@ class Collector:
         if comparer.nbytes > budget.COLLECTION_BYTES:
             self._skip_through(comparer.furthest, reasons.OVER_BUDGET)
         # A send may never meet a receive that is numbered, so its value is not kept for good.
-        if self._key[2] and (now >= self._expiry[1] or self._expiry[0] <= comparer.compared):
+        if self._is_pair and (now >= self._expiry[1] or self._expiry[0] <= comparer.compared):
             if self._expiry[0] > comparer.compared:
                 self._skip_through(self._expiry[0], reasons.PEER_HAS_NO_VALUE)
             self._expiry = comparer.furthest, now + budget.lost_after(interval)
@@ -125,6 +126,8 @@ class Collector:
             self._skipped_after = 0, skip
             comparer.decisions += 1
         self._answer_all(now)
+        served = (self._poll[1] if self._poll else {}) | self._requests
+        self._answer(served, served)
 
     def _add(self, sender: int, post: Post) -> None:
         comparer = self._comparer

@@ -49,6 +49,25 @@ class Roles:
         return self.collectors[channel]
 
 
+class _Rounds:
+    """When some of this process's channels next post their values unasked."""
+
+    def __init__(self, share: float, world_size: int) -> None:
+        self._share, self._world_size = share, world_size
+        self._next: float | None = None
+        self.interval = budget.TICK_SECONDS
+
+    def tick(self, members: list[Member], now: float) -> None:
+        if self._next is None:
+            self._next = now
+        elif now >= self._next and (costs := {m: cost for m in members if (cost := m.post())}):
+            collectors, nbytes = len({m.channel.collector for m in costs}), sum(costs.values())
+            self.interval = budget.interval_after(collectors, nbytes, self._world_size, self._share)
+            self._next = now + self.interval
+        for member in members:
+            member.tick(now, budget.lost_after(self.interval))
+
+
 class Exchange:
     """Its methods only post messages to `Peers`. The caller delivers them."""
 
@@ -61,8 +80,10 @@ class Exchange:
         # The roles that have work to do. Each collector has the time at which it is next due.
         self._busy_members: dict[Member, None] = {}
         self._busy_collectors: dict[Collector, float] = {}
-        self._next_round: float | None = None
-        self.interval = budget.TICK_SECONDS
+        # A rank that receives from all others has as many channels of two. They have rounds of
+        # their own, or the long pause after theirs would hold up the checks of its collectives.
+        self.rounds = _Rounds(budget.ROUNDS_SHARE, peers.world_size)
+        self._pair_rounds = _Rounds(budget.PAIR_ROUNDS_SHARE, peers.world_size)
 
     @property
     def awaits_values(self) -> bool:
@@ -134,15 +155,13 @@ class Exchange:
     def tick(self, now: float) -> None:
         """For about once a second."""
         members = [member for roles in self._groups.values() for member in roles.members()]
-        if self._next_round is None:
-            self._next_round = now
-        elif now >= self._next_round:
-            self._post_round(members, now)
-        for member in members:
-            member.tick(now, budget.lost_after(self.interval))
-        for collector in self._collectors():
-            collector.tick(now, self.interval)
-            self._busy_collectors[collector] = now
+        self.rounds.tick([each for each in members if not each.channel.is_pair], now)
+        self._pair_rounds.tick([each for each in members if each.channel.is_pair], now)
+        for roles in self._groups.values():
+            for channel, collector in roles.collectors.items():
+                rounds = self._pair_rounds if channel.is_pair else self.rounds
+                collector.tick(now, rounds.interval)
+                self._busy_collectors[collector] = now
 
     def collected(self) -> dict[ChannelKey, int]:
         """This rank's last number in each group whose calls it collects."""
@@ -151,14 +170,6 @@ class Exchange:
 
     def _collectors(self) -> Iterator[Collector]:
         return (each for roles in self._groups.values() for each in roles.collectors.values())
-
-    def _post_round(self, members: list[Member], now: float) -> None:
-        costs = {member: nbytes for member in members if (nbytes := member.post())}
-        if costs:
-            collectors = len({member.channel.collector for member in costs})
-            size = self._peers.world_size
-            self.interval = budget.interval_after(collectors, sum(costs.values()), size)
-            self._next_round = now + self.interval
 
     def _on_unknown_group(self, sender: int, message: ChannelMessage) -> None:
         if message.channel[0] not in self._closed:

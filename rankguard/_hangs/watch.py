@@ -295,7 +295,9 @@ class Watch:
             number, call = diagnosis.launched[:2]
             was_logged = diagnosis.mismatch is None and self._knows_of_abort
             speaks = not was_logged and self._speaks(diagnosis, has_store)
-            if diagnosis.mismatch is not None:
+            if diagnosis.mismatch is not None and call.is_message:
+                group.pairing.report(number, call, diagnosis.problem, speaks)
+            elif diagnosis.mismatch is not None:
                 group.pairing.on_mismatch(
                     number, call, diagnosis.mismatch, diagnosis.problem, speaks
                 )

@@ -202,12 +202,11 @@ class Trace:
         if self.last_calls is not None:
             self.last_calls.write(last.entry, number, program_thread(), stream)
 
-    def _queue(self, templates: tuple[Template, ...], number: int) -> None:
-        channel, tally = self.channel, templates[0].tally
-        is_paired = self.refusal is None and channel.has_room
-        if not is_paired and tally is not None:
-            tally.skipped[self.refusal or reasons.OVER_BUDGET] += 1
-        for template in templates:
-            if is_paired:
+    def _queue(self, templates: tuple[Template, ...], first: int) -> None:
+        channel = self.channel
+        if self.refusal is None and channel.has_room:
+            for number, template in enumerate(templates, first):
                 channel.queue.append((PAIRING, number, template))
-            channel.reached, number = number, number + 1
+        elif (tally := templates[0].tally) is not None:
+            tally.skipped[self.refusal or reasons.OVER_BUDGET] += 1
+        channel.reached = first + len(templates) - 1

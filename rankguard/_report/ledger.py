@@ -62,6 +62,10 @@ class Tally:
     chaos: Counter[str] = field(default_factory=Counter)
     had_wrong_own_slot: bool = False
 
+    @property
+    def pending(self) -> int:
+        return self.seen - self.verified - self.skipped.total()
+
     def counts(self) -> tuple[int, Counter[str]]:
         """The verified and the unverified calls. They add up, even while the audit is counting."""
         verified, skipped = self.verified, Counter(dict(self.skipped))

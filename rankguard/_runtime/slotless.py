@@ -67,4 +67,6 @@ def launch_message(
         return
     number = state.trace.launch_message(call, launch, templates[0])
     if not unguarded.get():
-        submit_message(state, sequence, templates[0], number, call.tag)
+        # NCCL may run batched messages on another communicator, so a batch acts as another tag.
+        tag = -1 if call.deferred == reasons.COALESCING else call.tag
+        submit_message(state, sequence, templates[0], number, tag)
