@@ -186,7 +186,7 @@ def _install() -> None:
 
         calls = CallGuard()
         lifecycle = Lifecycle(calls, _before_job)
-        _lifecycle, _patches = lifecycle, install_hooks(calls, lifecycle)
+        _lifecycle, _patches = lifecycle, install_hooks(calls, lifecycle, calls.training)
         lifecycle.configure_deep(reporter.settings.deep)
     except Exception as error:
         _wanted = False

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
-from rankguard._deep.system_calls import libseccomp
+from rankguard._training.data.system_calls import libseccomp
 from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
 from tests.jobs import DEEP, assert_clean, line_of, log_of, run_job
 

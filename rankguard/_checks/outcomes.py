@@ -19,6 +19,9 @@ class Outcomes(Protocol):
 
     def warn_inactive(self, op: str, site: Site, state: GroupState) -> None: ...
 
+    def is_first_to(self, act: str) -> bool:
+        """True for one of the ranks that ask, or for any that cannot reach the others."""
+
     def report(
         self,
         problem: Problem,

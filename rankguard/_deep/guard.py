@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 
 from rankguard._base.signals import is_interruption
 from rankguard._deep.broadcasts import check_broadcast
-from rankguard._deep.datasets import Samplers
 from rankguard._deep.loop_order import LoopOrder
 from rankguard._deep.pending import PendingCalls
 from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
@@ -54,15 +53,13 @@ from rankguard._report.source import own_nodes, statements_around
 class DeepGuard:
     """It exists only while deep mode is on."""
 
-    def __init__(self, world: Callable[[], GroupState | None]) -> None:
-        """`world` gives the default group, if its ranks can be compared."""
+    def __init__(self) -> None:
         self._pending, self._patches = PendingCalls(), Patches()
         # Two threads may watch one Work. Neither may go on while the other still ends its checks.
         self._ending = threading.RLock()
         self._loops, self._sums = LoopOrder(), Sums()
         try:
             install_tripwire_hooks(self._patches)
-            Samplers(world).install(self._patches)
         except BaseException:
             self._patches.undo()
             raise

@@ -96,6 +96,15 @@ class Member:
     def has_open(self, through: int) -> bool:
         return any(next(iter(each.open), math.inf) <= through for each in self._events.values())
 
+    @property
+    def awaits_a_fetch(self) -> bool:
+        """Whether a number that all have reached is open because its summaries did not pass."""
+        size, decided = len(self.channel.ranks), self.channel.decided
+        return any(
+            each.check.bytes_to_fetch(size) and next(iter(each.open), math.inf) <= decided
+            for each in self._events.values()
+        )
+
     def post(self, is_waiting: bool = False, request: int = 0, reply_through: int = 0) -> int:
         """Send what the collector lacks. Returns about how many bytes that costs the store.
 

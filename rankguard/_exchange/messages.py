@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rankguard._exchange.channel import ChannelKey
 
 # Raise this with any change to the messages, or to a check's values or results.
-WIRE_VERSION = 8
+WIRE_VERSION = 9
 
 PlainSkip = tuple[str, str, bool]  # The fields of a `Skip`.
 

@@ -6,17 +6,21 @@ from rankguard._hooks.autograd import install_gradient_hooks
 from rankguard._hooks.backward import install_backward_hook
 from rankguard._hooks.bypass import install_bypass_hooks
 from rankguard._hooks.devices import install_device_hooks
+from rankguard._hooks.frameworks import ddp, deepspeed, fsdp1, fsdp2, megatron
 from rankguard._hooks.fsdp import install_fsdp_labels
 from rankguard._hooks.groups import install_group_hooks
 from rankguard._hooks.kernels import install_kernels
-from rankguard._hooks.listener import CallListener, GroupListener
+from rankguard._hooks.listener import CallListener, GroupListener, TrainingListener
+from rankguard._hooks.optimizers import install_optimizer_hooks
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.runtime import below_autograd, no_torch_modes
 from rankguard._hooks.windows import install_window_hooks
 from rankguard._hooks.work import functional_calls_in_flight, install_work_hooks
 
 
-def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
+def install_hooks(
+    calls: CallListener, groups: GroupListener, training: TrainingListener
+) -> Patches:
     """Raises, with torch as it was, if this version of torch lacks something that we need."""
     patches = Patches()
     try:
@@ -31,6 +35,10 @@ def install_hooks(calls: CallListener, groups: GroupListener) -> Patches:
         install_backward_hook(patches)
         install_fsdp_labels(patches)
         install_gradient_hooks(patches)
+        training.install(patches)
+        install_optimizer_hooks(patches, training)
+        for framework in (ddp, fsdp1, fsdp2, deepspeed, megatron):
+            framework.install(patches, training)
     except BaseException:
         patches.undo()
         raise

@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
+from rankguard._hooks.frameworks.wrapper import Wrapper
 from rankguard._hooks.launch import Launch
+from rankguard._hooks.patches import Patches
 from rankguard._model.call import Call, LayOut
 from rankguard._model.site import Site
 
@@ -84,3 +86,25 @@ class GroupListener(Protocol):
 
     def mesh_created(self, dimensions: Sequence[tuple[str, Any, list[int]]], site: Site) -> None:
         """Each dimension comes as its name, its group, and this rank's row of the mesh."""
+
+
+class TrainingListener(Protocol):
+    def install(self, patches: Patches) -> None:
+        """Put in place the hooks that need none of torch's private API."""
+
+    def optimizer_made(self, optimizer: Any, modules: Sequence[torch.nn.Module]) -> None:
+        """`modules` are those whose parameters it was seen to be given."""
+
+    def step_starting(self, optimizer: Any) -> None:
+        """Only for the outermost step, where one optimizer's calls another's."""
+
+    def step_ended(self, optimizer: Any) -> None: ...
+
+    def wrapped(self, wrapper: Wrapper) -> None: ...
+
+    def forward_seen(self, wrapper: Wrapper, inputs: Any) -> None:
+        """`inputs` holds its arguments, on the device to which the wrapper has moved them."""
+
+    def gradients_dropped(self) -> None: ...
+
+    def state_loaded(self, module: torch.nn.Module) -> None: ...

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+import torch
 import wrapt
 
-from rankguard._hooks.runtime import untraced
+from rankguard._hooks.runtime import never_compile, untraced
 from rankguard._logging.internal_errors import log_internal_errors
 
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -78,6 +79,29 @@ class Patches:
             return while_active(wrapped, None, args, kwargs)
 
         self.replace(module, name, export)
+
+    def observe(self, owner: Any, name: str, observer: Callable[..., object]) -> None:
+        """After each call of a Python function, call `observer(result, *args, **kwargs)`.
+
+        Unlike `wrap`, this never breaks a compiled graph: a call that Dynamo traces is not
+        observed. A bug in `observer` is logged, and does not reach the program.
+        """
+        observed = getattr(owner, name)
+
+        @untraced
+        def tell(result: Any, args: Any, kwargs: Any) -> None:
+            if self.active:
+                with log_internal_errors:
+                    observer(result, *args, **kwargs)
+
+        @wraps(observed)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            result = observed(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                tell(result, args, kwargs)
+            return result
+
+        self.replace(owner, name, never_compile(function))
 
     def replace(self, owner: Any, name: str, method: Any) -> None:
         """Put a plain function on a pybind class or module, where wrapt crashes compiled code."""

@@ -20,16 +20,21 @@ _transforming = _C._are_functorch_transforms_active
 no_function_modes: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
-def hide_from_dynamo(function: F) -> F:
-    """Dynamo neither inlines nor compiles `function`. It must stop tracing for what it calls."""
+def never_compile(function: F) -> F:
+    """Dynamo does not compile `function` when it is called, but may inline it in a caller."""
     if hasattr(_eval_frame, "set_code_exec_strategy"):
         skip = _eval_frame._FrameAction.SKIP
         strategy = _eval_frame._FrameExecStrategy(skip, _eval_frame._FrameAction.DEFAULT)
         _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     else:
         _eval_frame.skip_code(function.__code__)
-    cast(Any, function)._torchdynamo_disable = True
     return function
+
+
+def hide_from_dynamo(function: F) -> F:
+    """Dynamo neither inlines nor compiles `function`. It must stop tracing for what it calls."""
+    cast(Any, function)._torchdynamo_disable = True
+    return never_compile(function)
 
 
 def untraced(function: F) -> F:

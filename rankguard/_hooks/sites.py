@@ -167,6 +167,8 @@ def read_site(frames: list[FrameType]) -> Site:
         waits_in_cpp=caller in _WAIT_IN_CPP,
         blocks=any((_C10D, name) in functions for name in _BLOCKING),
         by_ddp=caller in _BACKWARD or bool(maker and is_within(module_of(maker), _DDP_STEP)),
+        in_forward=any(frame.f_code.co_name == "_call_impl" for frame in frames)
+        and not any(module == "torch.nn.modules._functions" for module, _ in functions),
         in_destructor=any(frame.f_code.co_name == "__del__" for frame in frames),
         shadows=any(module_of(frame) == "torch.distributed.algorithms.join" for frame in frames),
     )

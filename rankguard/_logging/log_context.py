@@ -1,6 +1,7 @@
-"""The program's structlog context variables, copied at the moment of a call.
+"""The training step and the program's structlog context variables, copied at the moment of a call.
 
-A copy is JSON text: it cannot change, holds none of the program's objects, and shows its size.
+A copy is text: it cannot change, holds none of the program's objects, and shows its size. It has
+the step if there is one, and then the variables as a JSON object if there are any.
 """
 
 from __future__ import annotations
@@ -31,26 +32,35 @@ _SCALARS = {str, int, float, bool, type(None)}
 _WORDS = pathlib.PurePath, uuid.UUID, datetime.date, datetime.timedelta, decimal.Decimal
 
 _last: tuple[dict[str, object], str] = {}, ""  # Most calls have the context of the one before.
+_step = ""
+
+
+def set_step(step: int | None) -> None:
+    """From now on, copies have this step."""
+    global _step
+    _step = "" if step is None else str(step)
 
 
 def copy_log_context(outer: Context | None = None) -> str:
-    """This thread's variables over those in `outer`, or "" if there are none."""
+    """The step, and this thread's variables over those in `outer`."""
     global _last
     if _STRUCTLOG not in sys.modules or (read := _from_structlog("get_contextvars")) is None:
-        return ""
+        return _step
     variables = read() if outer is None else outer.copy().run(read) | read()
     if not variables:
-        return ""
+        return _step
     last, text = _last
     if variables.keys() != last.keys() or any(variables[name] is not last[name] for name in last):
         text = _encode(variables)
         if _SCALARS.issuperset(map(type, variables.values())) and _CUT not in text:
             _last = variables, text
-    return text
+    return _step + text
 
 
-def decode_log_context(text: str) -> dict[str, Any]:
-    return json.loads(text) if text else {}
+def decode_log_context(text: str) -> tuple[int | None, dict[str, Any]]:
+    """The step and the variables in a copy."""
+    step, brace, variables = text.partition("{")
+    return int(step) if step else None, json.loads(brace + variables) if brace else {}
 
 
 def in_log_context(

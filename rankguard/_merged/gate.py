@@ -41,7 +41,9 @@ def shortfalls_of(report: MergedReport, gate: Gate) -> list[str]:
             report.spoilt and f"{first_few(report.spoilt, short_site, ', ')} cannot be read whole",
         ]
         shortfalls += [f"{lack} (require-complete)" for lack in lacks if lack]
-    if report.verified < gate.min_verified:
-        verified = plural(report.verified, "call")
-        shortfalls.append(f"only {verified} verified (min-verified is {gate.min_verified:,})")
+    if (checked := report.verified + report.paired) < gate.min_verified:
+        verified = plural(checked, "call")
+        shortfalls.append(
+            f"only {verified} verified or paired (min-verified is {gate.min_verified:,})"
+        )
     return shortfalls

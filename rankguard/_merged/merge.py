@@ -13,6 +13,7 @@ from rankguard._model.finding import Finding, identity_of
 from rankguard._model.settings import is_ignored
 from rankguard._model.site import Site
 from rankguard._report.report_file import FORMAT_VERSION, Record
+from rankguard._report.summary import Count
 
 _MEMBERSHIP = "rank", "world_size", "jobs"
 
@@ -68,8 +69,7 @@ class MergedReport:
     ignored: list[MergedFinding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     pairing: list[Pairing] = field(default_factory=list)
-    compared: Counter[str] = field(default_factory=Counter)  # By check, as in `Stats`.
-    not_compared: Counter[str] = field(default_factory=Counter)
+    checks: dict[str, Count] = field(default_factory=dict)
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
     crashed_ranks: list[int] = field(default_factory=list)
@@ -93,6 +93,15 @@ class MergedReport:
         return sum((place.unpaired for place in self.pairing), Counter[str]())
 
     @property
+    def compared(self) -> dict[str, int]:
+        """By check, as in `Stats`."""
+        return {name: count.compared for name, count in self.checks.items() if count.compared}
+
+    @property
+    def not_compared(self) -> Counter[str]:
+        return sum((count.skipped for count in self.checks.values()), Counter[str]())
+
+    @property
     def chaos(self) -> Counter[str]:
         return sum((place.chaos for place in self.coverage), Counter[str]())
 
@@ -111,6 +120,10 @@ class MergedReport:
             "unpaired": self.unpaired,
             "compared": self.compared,
             "not_compared": self.not_compared,
+            "checks": {
+                name: {"compared": count.compared, "not_compared": count.skipped}
+                for name, count in self.checks.items()
+            },
             "findings": [finding.as_dict() for finding in self.findings],
             "ignored": [finding.as_dict() for finding in self.ignored],
             "coverage": [place.as_dict() for place in self.coverage],
@@ -159,15 +172,16 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
             place.paired += record["paired"]
             place.unpaired.update(record["unpaired"])
         for record in report.checks:
-            merged.compared[record["name"]] += record["compared"]
-            merged.not_compared.update(record["not_compared"])
+            compared, skipped = merged.checks.get(record["name"], (0, Counter[str]()))
+            count = Count(compared + record["compared"], skipped + Counter(record["not_compared"]))
+            if any(count):
+                merged.checks[record["name"]] = count
     for record in find_mismatches(unfinished):
         if _call_of(record) not in found_at:
             _add_finding(findings, record, ignore)
 
     for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
-    merged.compared, merged.not_compared = +merged.compared, +merged.not_compared  # No zeros.
     merged.coverage = sorted(coverage.values(), key=_place_order)
     merged.pairing = sorted(pairing.values(), key=_place_order)
     merged.missing_ranks, merged.crashed_ranks = _missing_ranks(headers), sorted(crashed)

@@ -10,6 +10,7 @@ from rankguard._merged import render
 from rankguard._merged.gate import CLEAN, Outcome
 from rankguard._merged.merge import MergedReport, site_order
 from rankguard._report.report_file import Record
+from rankguard._report.summary import check_lines
 from rankguard._version import VERSION
 
 _MOST_SLOTS = 32
@@ -66,6 +67,7 @@ def page_of(report: MergedReport, outcome: Outcome) -> str:
         verdict=render.text_of(render.verdict_line(report, outcome)).removeprefix("rankguard: "),
         caveats=list(render.caveats(report)),
         lines=_covered_lines(report),
+        checks=check_lines(report.checks),
         version=VERSION,
     )
 

@@ -50,6 +50,8 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "context": (dict, _NONE),
         "stack": (list, _NONE),
         "last_calls": (list, _NONE),
+        "step": (int, _NONE),
+        "culprits": (list, _NONE),
     },
     "counters": {
         "site": (str,),
@@ -205,8 +207,9 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
             reports.append(ProcessReport(report.path))
         reports[-1].header = record
     elif kind in ("finding", "stall"):  # A stall that was never withdrawn is a `hang`.
-        for name, empty in (("context", dict), ("stack", list), ("last_calls", list)):
-            record[name] = record.get(name) or empty()  # 0.1.0 had none of these.
+        record["context"] = record.get("context") or {}  # 0.1.0 had none of these.
+        for name in ("stack", "last_calls", "culprits"):
+            record[name] = record.get(name) or []
         if not _has_sound_lists(record):
             return False
         record["host"] = str(record.get("host") or (report.header or {}).get("host", "?"))

@@ -11,10 +11,11 @@ from rankguard._base.text import first_few, indented, plural, printable, ranks_t
 from rankguard._merged.gate import Outcome
 from rankguard._merged.merge import MergedFinding, MergedReport
 from rankguard._model.finding import origin_lines
-from rankguard._report.ledger import PERMUTED
+from rankguard._report.ledger import BATCHES, PERMUTED, WEIGHTS
 from rankguard._report.summary import (
     chaos_summary,
-    comparison_summary,
+    check_lines,
+    never_compared,
     pairing_summary,
     with_reasons,
 )
@@ -66,8 +67,9 @@ def report_lines(report: MergedReport, outcome: Outcome) -> Iterator[Line]:
                 counts = pairing_summary(calls.paired, calls.unpaired)
             yield f"  {short_site(calls.site)} {calls.op}: {counts}"
         yield ""
-    if report.compared or report.not_compared:
-        yield f"Other checks: {comparison_summary(report.compared, report.not_compared)}"
+    if report.checks:
+        yield "Weights, data and other values, over all ranks"
+        yield from (f"  {line}" for line in check_lines(report.checks))
         yield ""
     for finding in report.ignored:
         first = finding.first
@@ -104,6 +106,10 @@ def verdict_line(report: MergedReport, outcome: Outcome) -> Line:
     )
     if report.pairing:
         text += f"; {report.paired:,} paired, {report.unpaired.total():,} not paired"
+    for name in (WEIGHTS, BATCHES):
+        if count := report.compared.get(name):
+            text += f"; {name} compared {plural(count, 'time')}"
+    text = ". ".join([text, *never_compared(report.checks)])
     if report.is_empty and not errors:
         return YELLOW, text + ". Nothing was checked, so this is not a pass."
     return RED if errors else YELLOW if warnings or outcome.shortfalls else GREEN, text
@@ -126,6 +132,8 @@ def finding_lines(finding: MergedFinding) -> Iterator[Line]:
     hosts = first_few(sorted(finding.hosts), separator=", ")
     yield f"  {plural(finding.count, 'time')} on {ranks_text(finding.ranks)} ({hosts})"
     place = [f"global rank {first.get('global_rank')}"]
+    if first.get("step") is not None:
+        place.append(f"step {first['step']}")
     place += [
         f"{n} {first[k]}" for n, k in (("group", "group"), ("call", "sequence")) if first.get(k)
     ]

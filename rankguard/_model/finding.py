@@ -10,6 +10,8 @@ from rankguard._base.text import context_text, indented, printable, short_frame,
 
 Severity = Literal["error", "warning"]
 
+# Many ranks and groups find one of these alike, and only one of them speaks of it.
+TRAINING_KINDS = "replica_mismatch", "same_batch", "epoch_not_set", "non_finite"
 KINDS = (
     "order_mismatch",
     "content_mismatch",
@@ -24,6 +26,7 @@ KINDS = (
     "write_before_wait",
     "reduced_twice",
     "dataset_mismatch",
+    *TRAINING_KINDS,
     "group_order",
     "mesh_order",
     "guard_inactive",
@@ -43,6 +46,8 @@ class Problem:
     recovered_ranks: tuple[int | None, ...] | None = None
     repairable: bool = False
     last_calls: tuple[dict[str, Any], ...] = ()
+    culprits: tuple[int, ...] = ()
+    step: int | None = None  # If it began before the call that it is tied to.
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,13 @@ class Finding:
     context: dict[str, Any] = field(default_factory=dict, hash=False)
     stack: tuple[str, ...] = ()
     last_calls: tuple[dict[str, Any], ...] = field(default=(), hash=False, repr=False)
+    step: int | None = None  # The optimizer steps that this rank had taken.
+    culprits: tuple[int, ...] = ()  # The global ranks at fault, if they are known.
 
     def __str__(self) -> str:
-        place = [] if self.group is None else [f"group {self.group}"]
+        place = [] if self.step is None else [f"step {self.step}"]
+        if self.group is not None:
+            place.append(f"group {self.group}")
         if self.sequence is not None:
             place.append(f"call {self.sequence}")
         who = f"rank {self.global_rank if self.rank is None else self.rank}"

@@ -35,3 +35,22 @@ UNLIKE_DIGESTS = "the tensors differ in size, kind or device"
 UNSURE_NUMBERS = "ranks may number their calls differently"
 UNSURE_PARTNER = "a send could not be matched with its receive"
 TAGS_LOST = "tags did not arrive"
+
+# Why weights were not compared.
+ALREADY_APART = "they were already known to differ"
+CUSTOM_HOOK = "a communication hook may let them differ"
+FULLY_SHARDED = "a fully sharded model has no replicas"
+LOCAL_STEPS = "each rank was taking steps of its own"
+NO_REPLICAS = "nothing shows that the ranks hold replicas"
+NO_STEP = "no step of a torch optimizer was seen"
+OTHER_MOMENT = "the ranks were at different points of their loops"
+UNLIKE_WEIGHTS = "the ranks' parameters differ in number, shape or dtype"
+UNREADABLE_WEIGHTS = "some parameters are not plain tensors on one device"
+# Why batches were not.
+CONSTANT_BATCH = "the batch hardly changes from step to step"
+MAY_SPLIT_INPUT = "the ranks may each take a part of one batch"
+NO_WRAPPER = "no forward pass of DDP, FSDP or DeepSpeed was seen"
+NO_TENSOR = "the forward pass is given no tensor that can be read"
+TOO_FEW_STEPS = "the job took too few steps"
+# Why neither were, in whole.
+NO_TRITON = "without Triton, a digest on the device would take too long"

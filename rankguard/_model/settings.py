@@ -130,7 +130,7 @@ class Gate:
     require_complete: bool = setting(
         False, boolean, "BOOL", "exit 2 if a rank is missing or unfinished, or its file is damaged"
     )
-    min_verified: int = setting(0, count, "N", "exit 2 if fewer were verified, over all ranks")
+    min_verified: int = setting(0, count, "N", "exit 2 if fewer calls were verified or paired")
     format: str = setting(
         "text",
         partial(choice, choices=("text", "json", "github")),

@@ -38,6 +38,7 @@ class Site:
     waits_in_cpp: bool = False  # The caller is known to wait at once, where we cannot see it.
     blocks: bool = False  # It is `send`, `recv` or `monitored_barrier`, which have no `async_op`.
     by_ddp: bool = False  # DDP makes it in each step.
+    in_forward: bool = False  # A module makes it, and for more than a norm's statistics.
     in_destructor: bool = False
     shadows: bool = False  # `Join` makes it, for a rank that has run out of batches.
 

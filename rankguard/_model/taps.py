@@ -1,4 +1,4 @@
-"""Where `rankguard compare` listens to a job. At any other time these lists are empty."""
+"""Where the layers above the hooks listen to a job."""
 
 from __future__ import annotations
 

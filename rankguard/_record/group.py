@@ -55,6 +55,7 @@ class GroupState:
         self.counts_all_messages = True  # No send or receive can have passed it by.
 
         self.explanation = ""  # For a `guard_inactive` finding.
+        self.parted_at_batch = ""  # A line for a `call_mismatch` or a `hang`, if ranks skipped any.
         self.awaited_in_vain = -1  # Its count of calls when a last wait for late ranks ran out.
         self.has_failed = False
 

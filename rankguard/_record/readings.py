@@ -19,11 +19,13 @@ from rankguard._digests.host import as_bytes, host_digests
 from rankguard._digests.pinned import pinned_ring
 from rankguard._model import reasons
 from rankguard._model.call import Chunks, Parts, Unreadable, tensors_of
+from rankguard._record import values
 from rankguard._record.downloads import PinnedDownload
 from rankguard._record.record import Reading
 from rankguard._record.samples import take_samples
 from rankguard._record.traffic import loading_may_wait, traffic
 
+VALUES = "values"  # The one form of all that `values.py` computes.
 _MOST_FORMS = 1 << 14
 _USUAL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _ALIGNMENT = 32  # Torch chooses among vectorised kernels by an address's remainder.
@@ -86,7 +88,8 @@ def prepare_device(device: torch.device) -> bool:
 def _load_usual_kernels(device: torch.device) -> set[Hashable]:
     pinned_ring(device)
     digester_for(device)
-    forms: set[Hashable] = set()
+    values.load_kernels(device)
+    forms: set[Hashable] = {VALUES}
     for dtype in _USUAL_DTYPES:
         parts = [Chunks([torch.zeros(64, dtype=dtype, device=device)], ((32,),) * 2, True, True)]
         device_digests([*parts, *parts])

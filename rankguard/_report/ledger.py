@@ -11,6 +11,8 @@ from rankguard._model.call import PAIRED_OPS
 from rankguard._model.finding import Finding, identity_of
 
 PERMUTED = "permuted"
+# Keys of `Stats.compared`. A sweep of all bits counts as weights, and a few values as a sample.
+WEIGHTS, WEIGHT_SAMPLES, BATCHES = "weights", "weight samples", "batches"
 
 # Past these limits, groups and sites are counted together under one name.
 _NAMED_GROUPS, _NAMED_PLACES, _NAMED_FINDINGS = 256, 4096, 1000
@@ -38,12 +40,14 @@ class Stats:
     # The values of the other checks across ranks: by check, and by why they were not compared.
     compared: dict[str, int] = field(default_factory=dict)
     not_compared: dict[str, int] = field(default_factory=dict)
+    steps: int = 0  # Of the optimizers.
 
     def as_metrics(self) -> dict[str, int]:
         """Each field as one number, such as `"rankguard/verified"`. The names never vary."""
+        checks = {f"{name}_compared": self.compared.get(name, 0) for name in (WEIGHTS, BATCHES)}
         return {
             f"rankguard/{name}": sum(value.values()) if isinstance(value, dict) else value
-            for name, value in vars(self).items()
+            for name, value in (vars(self) | checks).items()
         }
 
 
@@ -88,6 +92,7 @@ class Ledger:
         self.tallies: dict[Place, Tally] = {}
         self.checks: dict[str, Tally] = {}
         self.entries: dict[tuple[object, ...], Entry] = {}
+        self.steps = 0
         self._groups: set[str] = set()
         self._earliest: list[tuple[int, Finding]] = []
         self._latest: deque[tuple[int, Finding]] = deque(maxlen=_FINDINGS_AT_EACH_END)
@@ -172,6 +177,7 @@ class Ledger:
             warnings=found["warning"],
             compared={name: tally.verified for name, tally in checks if tally.verified},
             not_compared=_totals([tally for _, tally in checks])[1],
+            steps=self.steps,
         )
 
     def _replace(self, old: Finding, new: Finding) -> None:

@@ -97,7 +97,8 @@ class Reporter:
         """At destroy, since a worker may be killed next, and at exit if there is news by then."""
         if self._identity and (stats := self.ledger.stats()) != self._summarised:
             self._summarised = stats
-            print_summary(self.ledger, self._identity["rank"], self.settings.chaos)
+            rank, size = self._identity["rank"], self._identity["world_size"]
+            print_summary(self.ledger, rank, size, self.settings.chaos)
 
     def tally_for(self, group: str, site: Site, op: str) -> Tally:
         return self.ledger.tally((group, site.where, site.via, op))
@@ -147,6 +148,7 @@ class Reporter:
         ranks = global_ranks = None
         if group is not None and problem.recovered_ranks is not None:
             ranks, global_ranks = _rank_lists(problem.recovered_ranks, group.global_ranks)
+        step, variables = decode_log_context(copy_log_context() if context is None else context)
         return Finding(
             problem.kind,
             problem.severity,
@@ -162,7 +164,9 @@ class Reporter:
             time=time.time(),
             recovered_ranks=ranks,
             recovered_global_ranks=global_ranks,
-            context=decode_log_context(copy_log_context() if context is None else context),
+            context=variables,
+            step=step if problem.step is None else problem.step,
+            culprits=problem.culprits,
             stack=site.short_stack,
             last_calls=problem.last_calls,
             **fields,

@@ -38,6 +38,7 @@ from rankguard._runtime.devices import begin_on_device
 from rankguard._runtime.job import Job
 from rankguard._runtime.launch import launch_call
 from rankguard._runtime.slotless import launch_message, launch_unread, launch_without_slots
+from rankguard._training.guard import TrainingGuard
 
 
 class _Window(threading.local):
@@ -54,6 +55,7 @@ class CallGuard:
         self.job = Job()
         self.in_flight = CallsInFlight()
         self.deep: DeepGuard | None = None
+        self.training = TrainingGuard(lambda: self.job)
         self._window, self._sends = _Window(), Sends()
 
     @property
@@ -225,6 +227,8 @@ class CallGuard:
         state = self.job.state_of(call.process_group, call.device_type)
         if state.on_device or call.device_type != "cpu":
             begin_on_device(call, state)
+        if self.training.is_training:
+            self.training.call_starting(call, state, tensors)
         if self.deep is not None:
             self.deep.watch(call, state, tensors, launch, self.in_flight)
         return state

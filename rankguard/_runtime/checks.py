@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from rankguard._checks import sends
 from rankguard._checks.delivery import Delivery
 from rankguard._checks.evidence import EvidenceCheck
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.pairing import Pairing
-from rankguard._deep import broadcasts, datasets, loop_order, reduced_twice, write_before_wait
+from rankguard._deep import broadcasts, loop_order, reduced_twice, write_before_wait
+from rankguard._exchange.check import Check
 from rankguard._exchange.exchange import Roles
 from rankguard._exchange.peers import Peers
 from rankguard._hangs.group import WatchedGroup
 from rankguard._model.call import PATTERNS
 from rankguard._record.group import GroupState
 from rankguard._record.record import Record
+from rankguard._training.data import datasets, same_batch
+from rankguard._training.data.positions import PositionsCheck
+from rankguard._training.non_finite import NonFiniteCheck
+from rankguard._training.weights.check import WeightsCheck
 
 # A collector needs all of them, even if its own rank is not in deep mode.
 COMPARISONS = (
     sends.COMPARISON,
-    broadcasts.COMPARISON,
     datasets.COMPARISON,
+    same_batch.COMPARISON,
+    broadcasts.COMPARISON,
     loop_order.COMPARISON,
     reduced_twice.COMPARISON,
     write_before_wait.COMPARISON,
@@ -34,8 +42,10 @@ class GroupChecks:
             Delivery(pattern, state, outcomes, peers.world_size) for pattern in PATTERNS.values()
         ]
         others = [EvidenceCheck(comparison, state, outcomes) for comparison in COMPARISONS]
-        # Pairing is first, so that the others know if the ranks' calls are not one call.
-        self.roles = Roles(state.channels, [pairing, *self.deliveries, *others], peers)
+        # Pairing comes early, so that the others know if the ranks' calls are not one call. Only
+        # the positions come before it, because they add to its findings.
+        checks: list[Check[Any]] = [PositionsCheck(state), pairing, *self.deliveries, *others]
+        self.roles = Roles(state.channels, [*checks, WeightsCheck(), NonFiniteCheck()], peers)
         self.watched = WatchedGroup(state, pairing, self.roles.calls)
 
     def records(self) -> list[Record]:

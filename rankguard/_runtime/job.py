@@ -7,18 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
 import xxhash
 
 from rankguard._base.signals import is_interruption
 from rankguard._base.text import first_line
 from rankguard._chaos.injector import Injector, start_injector
+from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange.roster import Roster
 from rankguard._hooks import backends
+from rankguard._hooks.backward import context_of_call
 from rankguard._hooks.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
 from rankguard._hooks.stores import is_placeholder, may_host_store, store_in
 from rankguard._model import reasons
 from rankguard._model.call import Group
-from rankguard._model.finding import Problem
+from rankguard._model.finding import Problem, identity_of
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.traffic import traffic
@@ -109,6 +112,18 @@ class Job:
                 state = self._states.get((group, device_type)) or self._stray(group, device_type)
         return state
 
+    @property
+    def outcomes(self) -> Outcomes | None:
+        return None if self.audit is None else self.audit.process
+
+    def checked_state(self, group: Any, device_type: str) -> GroupState | None:
+        """None unless it has several ranks, and they can be compared. Group None is the world."""
+        if self.audit is None or not dist.is_initialized():
+            return None
+        group = dist.group.WORLD if group is None else group
+        state = self._states.get((group, device_type)) or next(iter(self.states(group)), None)
+        return state if state and state.backend is not None and state.group.size > 1 else None
+
     def open(self, group: Any, created_with: Sequence[int] | None = None) -> None:
         """Start to record a group's calls. One that has just been made comes with its ranks."""
         ranks = created_with or backends.global_ranks_of(group)
@@ -155,6 +170,13 @@ class Job:
             self._warned = True
             problem = Problem("guard_inactive", "warning", state.explanation, _REMEDY)
             reporter.report(reporter.finding_for(problem, op, site, state.group), site, is_first())
+
+    def warn_once(self, problem: Problem, op: str, site: Site, state: GroupState) -> None:
+        """Make a finding that each rank comes to alone. Only the first rank to do so logs it."""
+        finding = reporter.finding_for(problem, op, site, state.group, context_of_call())
+        is_new = identity_of(vars(finding)) not in reporter.ledger.entries
+        if reporter.report(finding, site, logged=False) and is_new and self.audit is not None:
+            self.audit.log_if_first(finding)
 
     def warn_only_paired(self, state: GroupState, op: str, site: Site) -> None:
         """Once for each job, which the group's first rank logs."""

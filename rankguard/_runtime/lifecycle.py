@@ -88,7 +88,7 @@ class Lifecycle:
         calls = self._calls
         with log_internal_errors:
             if is_on and calls.deep is None:
-                calls.deep = DeepGuard(self._world)
+                calls.deep = DeepGuard()
             elif not is_on and calls.deep is not None:
                 deep, calls.deep = calls.deep, None
                 deep.close()
@@ -148,6 +148,7 @@ class Lifecycle:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         if self._calls.deep is not None:
             self._calls.deep.forked()
+        self._calls.training.forked()
         self._calls.job.last_calls.disown()
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
@@ -161,6 +162,7 @@ class Lifecycle:
             if job.audit is not None:
                 through = {s: s.batch_end if batched else s.trace.launched for s in job.states()}
                 job.audit.settle(through, all_checks=not batched)
+            self._calls.training.conclude()
             reporter.callbacks.wait()
 
     def flush(self) -> None:
@@ -170,6 +172,7 @@ class Lifecycle:
                 finish_downloads(_DEVICE_SECONDS)
             if job.audit is not None:
                 job.audit.flush(job.states())
+            self._calls.training.conclude()
             reporter.callbacks.wait()
         reporter.save()
         for state in job.states():
@@ -191,11 +194,6 @@ class Lifecycle:
             self._calls.job.mesh_groups.add(group.name)
             problem = check_mesh_order(name, asked, group.global_ranks, can_keep_rank_order())
             _warn(problem, "DeviceMesh", site, group)
-
-    def _world(self) -> GroupState | None:
-        job = self._calls.job
-        states = job.states(dist.group.WORLD) if job.audit and dist.is_initialized() else []
-        return next((state for state in states if state.backend is not None), None)
 
     def _start(self, store: Any, rank: int, size: int, late: bool) -> None:
         self._end_job(job_goes_on=False)  # An earlier start may have failed halfway.
@@ -222,6 +220,8 @@ class Lifecycle:
         with log_internal_errors:
             if job.audit is not None:
                 job.audit.stop(job.states(), job_goes_on, job.hosts_store)
+        with log_internal_errors:
+            self._calls.training.job_ended(job_goes_on)
 
     def _abandon_calls(self, states: list[GroupState]) -> None:
         if self._calls.deep is not None:

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from rankguard._base.text import printable
 from rankguard._hangs.stall_clock import DEFAULT_STALL_SECONDS
 from rankguard._hooks.threads import read_threads, waiting_since
 from rankguard._logging import log
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model.description import Launched, Position, Threads
-from rankguard._model.finding import Problem, error_for
+from rankguard._model.finding import TRAINING_KINDS, Finding, Problem, error_for
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.record import Record
@@ -29,9 +30,13 @@ class Process:
     """The `Host` of a real job."""
 
     def __init__(
-        self, last_calls: LastCalls, warn_inactive: Callable[[str, Site, GroupState], None]
+        self,
+        last_calls: LastCalls,
+        warn_inactive: Callable[[str, Site, GroupState], None],
+        is_first_to: Callable[[str], bool],
     ) -> None:
         self._last_calls, self.warn_inactive = last_calls, warn_inactive
+        self.is_first_to = is_first_to
         self.released_bytes = 0
         self._neighbours: dict[int, str] = {}
         self._relist_at = 0.0
@@ -52,7 +57,10 @@ class Process:
         context: str,
         logs: bool,
     ) -> bool:
+        problem = _with_parting(problem, state)
         finding = reporter.finding_for(problem, op, site, state.group, context, sequence=sequence)
+        if logs and problem.kind in TRAINING_KINDS:
+            logs = self.is_first_to(act_of_logging(finding))
         stands = reporter.report(finding, site, logs)
         # The program meets a hang as torch's own error, or not at all.
         is_due = reporter.settings.action != "log" and finding.kind != "hang"
@@ -71,6 +79,7 @@ class Process:
         if reporter.settings.ignores(problem.kind, launched.call.site):
             return False
         site, sequence, context = state.source_of(*launched[:2])
+        problem = _with_parting(problem, state)
         finding = reporter.finding_for(
             problem, launched.call.op, site, state.group, context, sequence=sequence
         )
@@ -136,3 +145,14 @@ class Process:
     def _list_neighbours(self) -> None:
         self._neighbours = self._last_calls.neighbours()
         self._relist_at = time.monotonic() + _RELIST_SECONDS
+
+
+def act_of_logging(finding: Finding) -> str:
+    """For `is_first_to`. Hosts may keep the program in different folders."""
+    return f"log {finding.kind} {printable(os.path.basename(finding.site))}"
+
+
+def _with_parting(problem: Problem, state: GroupState) -> Problem:
+    if state.parted_at_batch and problem.kind in ("call_mismatch", "hang"):
+        return replace(problem, detail=f"{problem.detail}\n{state.parted_at_batch}")
+    return problem

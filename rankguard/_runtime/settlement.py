@@ -76,7 +76,11 @@ class Settlement:
             wait.late_ranks_through = 0
             if calls.is_served(wait.requests[calls]):  # That poll may have missed the late ranks.
                 wait.requests[calls] = calls.request(last)
-        return not wait.records and all(m.is_served(n) for m, n in wait.requests.items())
+        # Of the calls, only those in `records` are waited for: another may never complete.
+        others = (member for member in wait.requests if member is not group.roles.calls)
+        if wait.records or any(member.awaits_a_fetch for member in others):
+            return False
+        return all(member.is_served(request) for member, request in wait.requests.items())
 
     def _covers(self, record: Record) -> bool:
         if self.scope is Scope.LAUNCHED:

@@ -17,13 +17,14 @@ from rankguard._exchange.roster import Roster
 from rankguard._logging import log
 from rankguard._logging.internal_errors import log_internal_error, log_internal_errors
 from rankguard._model import reasons
+from rankguard._model.finding import Finding
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.record import Record
 from rankguard._report.last_calls import LastCalls
 from rankguard._report.reporter import reporter
 from rankguard._runtime.auditor import Auditor
-from rankguard._runtime.process import Process
+from rankguard._runtime.process import Process, act_of_logging
 from rankguard._runtime.settlement import Scope, Settlement
 
 _JOIN_SECONDS = 1.0
@@ -58,7 +59,8 @@ class Audit:
             self.has_missed_a_guard = True
             warn(state, op, site, partial(roster.is_first_to, "warn"))
 
-        self._process = process = Process(last_calls, warn_inactive)
+        self._roster, self._acts = roster, dict[str, bool]()
+        self.process = process = Process(last_calls, warn_inactive, self._is_first_to)
         self._auditor = Auditor(roster, rank, world_size, process)
         self._commands: deque[Callable[[float], object]] = deque()  # Each takes the time.
         self._unopened: deque[GroupState] = deque()
@@ -81,13 +83,23 @@ class Audit:
     @property
     def has_room(self) -> bool:
         """Whether the records that are not done with are within their memory budget."""
-        return self.admitted_bytes - self._process.released_bytes < budget.JOURNAL_BYTES
+        return self.admitted_bytes - self.process.released_bytes < budget.JOURNAL_BYTES
 
     def notice(self, state: GroupState) -> None:
         """A call has been launched that this rank, or another, will wait for."""
         if state not in self._noticed:
             self._noticed.add(state)
             self._command(partial(self._notice, state))
+
+    def log_if_first(self, finding: Finding) -> None:
+        """Log a finding that other ranks may have made too, unless one of them has logged it."""
+
+        def log_it(now: float) -> None:
+            if self._is_first_to(act_of_logging(finding)):
+                with log_internal_errors:
+                    log.finding(finding)
+
+        self._command(log_it) if self._stopped is None else log_it(0.0)
 
     def await_answer(self, record: Record, state: GroupState, seconds: float) -> bool:
         """Wait for the answer on a record that has a waiter. Returns whether it came."""
@@ -231,6 +243,13 @@ class Audit:
             return done.wait(seconds * (1 - _SHORT_WAIT))
         finally:
             self._waits.discard(done)
+
+    def _is_first_to(self, act: str) -> bool:
+        """Only this thread may use the store, and only until it stops."""
+        if act not in self._acts and threading.get_ident() == self._ident:
+            with contextlib.suppress(OSError):
+                self._acts[act] = self._stopped is not None or self._roster.is_first_to(act)
+        return self._acts.get(act, True)
 
     def _may_wait(self) -> bool:
         # A logging handler runs on the audit's thread, and may call `stats()`.

@@ -9,23 +9,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankguard._base.text import plural, printable
 from rankguard._checks.evidence import Comparison, Evidence, ranks_by_value
-from rankguard._deep.isolation import run_isolated
-from rankguard._deep.items import Field, digest_fields
-from rankguard._deep.listings import Listing, listings_of
 from rankguard._exchange.check import LATER
 from rankguard._hooks.backward import context_of_call
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.sites import find_site
-from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model.finding import Problem
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._report.call_table import MOST_ROWS, rank_list
+from rankguard._report.reporter import reporter
+from rankguard._training.data.deals import Deal, deal_of, hash_of_indices, is_torchs
+from rankguard._training.data.isolation import run_isolated
+from rankguard._training.data.items import Field, digest_fields
+from rankguard._training.data.listings import Listing, listings_of
 
 T = TypeVar("T")
 
@@ -36,12 +37,19 @@ _REMEDY = (
     " dataset on every rank: sort what comes from `os.listdir`, `glob` or a set, and shuffle or"
     " split with one seed."
 )
+_SEED_REMEDY = (
+    "Each rank takes its part of another order, so some items are used twice and some never. Give"
+    " the sampler the same seed on every rank."
+)
 
 
 class _Dataset(NamedTuple):
     shard: int
     shards: int
     length: int
+    indices: int  # A hash of those of a `Subset`, or 0.
+    seed: int | None  # Of a shuffle.
+    # These two are empty but in deep mode.
     fields: Mapping[str, tuple[Any, ...]]  # Each is a `Field`.
     listings: Mapping[str, tuple[int, int]]  # Each is a `Listing`.
 
@@ -56,33 +64,25 @@ class Samplers:
         self._unread = WeakIdKeyDictionary()
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(DistributedSampler, "__init__", self._making)
-        patches.wrap(DistributedSampler, "__iter__", self._iterating)
-        patches.wrap(DataLoader, "__iter__", self._loading)
+        def patch(kind: type) -> None:
+            patches.observe(kind, "__init__", self._made)
+            patches.observe(kind, "__iter__", lambda indices, sampler: self._submit(sampler))
 
-    def _making(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> None:
-        wrapped(*args, **kwargs)
-        with log_internal_errors:
-            if (world := self._world()) is not None:
-                self._take_a_number(sampler, world, find_site())
-            # A dataset may be sorted until its first use, but a subclass may not show us that.
-            kind = type(sampler)
-            if _owner(kind, "__init__") is DistributedSampler is not _owner(kind, "__iter__"):
+        patch(DistributedSampler)
+        patches.when_imported("accelerate.data_loader", lambda m: patch(m.BatchSamplerShard))
+
+    def loader_starting(self, loader: Any) -> None:
+        batches = vars(loader).get("batch_sampler")
+        for sampler in (vars(loader).get("sampler"), getattr(batches, "sampler", None)):
+            if isinstance(sampler, DistributedSampler):
                 self._submit(sampler)
 
-    def _loading(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
-        with log_internal_errors:
-            batches = vars(loader).get("batch_sampler")
-            for sampler in (vars(loader).get("sampler"), getattr(batches, "sampler", None)):
-                if isinstance(sampler, DistributedSampler):
-                    self._submit(sampler)
-        return wrapped(*args, **kwargs)
-
-    def _iterating(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> Any:
-        indices = wrapped(*args, **kwargs)
-        with log_internal_errors:
+    def _made(self, result: None, sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+        if (world := self._world()) is not None:
+            self._take_a_number(sampler, world, find_site())
+        # A dataset may be sorted until its first use, but a subclass may not show us that.
+        if is_torchs(sampler, "__init__") and not is_torchs(sampler, "__iter__"):
             self._submit(sampler)
-        return indices
 
     def _take_a_number(self, sampler: Any, world: GroupState, site: Site) -> None:
         """Its value is read later, at its first use."""
@@ -91,7 +91,10 @@ class Samplers:
         self._stacks.add(site.signature)
         values: list[Any] = []
         read = partial(_value_of, weakref.ref(sampler), values)
-        evidence = Evidence(COMPARISON, read, _problem, "DistributedSampler", site, is_coming=False)
+        op = (
+            "DistributedSampler" if isinstance(sampler, DistributedSampler) else "BatchSamplerShard"
+        )
+        evidence = Evidence(COMPARISON, read, _problem, op, site, is_coming=False)
         channel = world.channels.get(f"sampler {site.signature.hex()}")
         evidence.submit(channel, number := channel.reached + 1)
         channel.reached = number
@@ -103,23 +106,22 @@ class Samplers:
         evidence, values, world_size = self._unread.pop(sampler)
         evidence.context = context_of_call()
         try:
-            shard, shards = int(sampler.rank), int(sampler.num_replicas)
-            if 1 < shards <= world_size:
-                dataset, length = sampler.dataset, len(sampler.dataset)
-                fields = self._read(dataset, length, evidence.site.signature)
-                listings = listings_of(dataset, length)
-                values.append(tuple(_Dataset(shard, shards, length, fields, listings)))
+            if (deal := deal_of(sampler)) is not None and 1 < deal.shards <= world_size:
+                plain = deal.shard, deal.shards, deal.length, hash_of_indices(deal.dataset)
+                values.append((*plain, deal.seed, *self._contents(deal, evidence.site.signature)))
         finally:
             values.append(None)
 
-    def _read(self, dataset: Any, length: int, stack: bytes) -> Any:
-        if stack in self._slow:
-            return {}
-        started = time.monotonic()
-        fields = run_isolated(partial(digest_fields, dataset, length), _SECONDS)
+    def _contents(self, deal: Deal, stack: bytes) -> tuple[Any, Any]:
+        """The fields and the listings. To read items runs the program's code."""
+        if not reporter.settings.deep or deal.dataset is None:
+            return {}, {}
+        fields, started = None, time.monotonic()
+        if stack not in self._slow:
+            fields = run_isolated(partial(digest_fields, deal.dataset, deal.length), _SECONDS)
         if time.monotonic() - started >= _SECONDS:
             self._slow.add(stack)
-        return fields or {}
+        return fields or {}, listings_of(deal.dataset, deal.length)
 
 
 def _value_of(sampler: Callable[[], object], values: list[Any]) -> object:
@@ -127,10 +129,6 @@ def _value_of(sampler: Callable[[], object], values: list[Any]) -> object:
     if values:
         return values[0]
     return LATER if is_alive else None
-
-
-def _owner(kind: type, method: str) -> type:
-    return next(cls for cls in kind.__mro__ if method in vars(cls))
 
 
 def _across(tables: Sequence[Mapping[str, Any]], kind: Callable[..., T]) -> dict[str, set[T]]:
@@ -169,6 +167,8 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
         rank: (
             dataset.length,
             dataset.shards,
+            dataset.indices,
+            dataset.seed,
             *(dataset.fields[name] for name in fields),
             *(dataset.listings[name] for name in listings),
         )
@@ -182,27 +182,42 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
     ):
         return {}
     rows = [
-        (rank_list(ranks), kind[0]) for kind, ranks in itertools.islice(kinds.items(), MOST_ROWS)
+        (rank_list(ranks), kind[0], kind[3])
+        for kind, ranks in itertools.islice(kinds.items(), MOST_ROWS)
     ]
-    has_one_length = len({dataset.length for dataset in datasets.values()}) == 1
-    return dict.fromkeys(values, (rows, len(kinds), has_one_length, listings[:1]))
+    differing = [
+        name
+        for name in ("length", "indices", "seed")
+        if len({getattr(dataset, name) for dataset in datasets.values()}) > 1
+    ]
+    return dict.fromkeys(values, (rows, len(kinds), differing[:1], listings[:1]))
 
 
-def _problem(result: tuple[list[tuple[str, int]], int, bool, list[str]]) -> Problem:
-    rows, count, has_one_length, listings = result
-    if has_one_length:
-        teams = " against ".join(ranks for ranks, _ in rows)
-        if count > len(rows):
-            teams += " against more"
-        detail = (
-            f"the ranks' datasets each have {plural(rows[0][1], 'item')}, but other items at the"
-            f" same indices: {teams}"
+def _problem(
+    result: tuple[list[tuple[str, int, int | None]], int, list[str], list[str]],
+) -> Problem:
+    rows, count, differing, listings = result
+    if differing == ["seed"]:
+        seeds = "; ".join(
+            f"{'none' if seed is None else seed} on {ranks}" for ranks, _, seed in rows
         )
-        if any(listings):
-            detail += printable(f". `dataset.{listings[0]}` has the same names in another order")
-    else:
-        lengths = "; ".join(f"{plural(length, 'item')} on {ranks}" for ranks, length in rows)
+        detail = f"the ranks' samplers shuffle with different seeds: {seeds}"
+        return Problem("dataset_mismatch", "warning", detail, _SEED_REMEDY)
+    if differing == ["length"]:
+        lengths = "; ".join(f"{plural(length, 'item')} on {ranks}" for ranks, length, _ in rows)
         detail = f"the ranks' datasets differ in length: {lengths}"
+        return Problem("dataset_mismatch", "warning", detail, _REMEDY)
+    teams = " against ".join(ranks for ranks, *_ in rows)
+    if count > len(rows):
+        teams += " against more"
+    detail = (
+        f"the ranks' datasets each have {plural(rows[0][1], 'item')}, but other items at the"
+        f" same indices: {teams}"
+    )
+    if differing:
+        detail += ". Their `Subset`s have different indices"
+    elif any(listings):
+        detail += printable(f". `dataset.{listings[0]}` has the same names in another order")
     return Problem("dataset_mismatch", "warning", detail, _REMEDY)
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rankguard._base.muting import muted
-from rankguard._deep.system_calls import allow_only_reading, libseccomp
+from rankguard._training.data.system_calls import allow_only_reading, libseccomp
 
 
 def run_isolated(function: Callable[[], Any], seconds: float) -> Any:

@@ -1,0 +1,1 @@
+"""Whether the ranks train on the data that they should."""

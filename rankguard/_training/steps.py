@@ -1,0 +1,28 @@
+"""Counts the training steps, for `Finding.step`."""
+
+from __future__ import annotations
+
+from rankguard._logging.log_context import set_step
+from rankguard._report.reporter import reporter
+
+
+class Steps:
+    """Optimizers that step in turn, as a GAN's two do, take one step together."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+        # The ids of the optimizers whose next step begins a new one: those that took part in the
+        # latest, and those that were made since.
+        self._done: set[int] = set()
+        set_step(None)
+
+    def optimizer_made(self, optimizer: object) -> None:
+        self._done.add(id(optimizer))
+        set_step(self.taken)
+
+    def step_ended(self, optimizer: object) -> None:
+        if id(optimizer) in self._done or not self.taken:
+            self._done.clear()
+            self.taken = reporter.ledger.steps = self.taken + 1
+            set_step(self.taken)
+        self._done.add(id(optimizer))

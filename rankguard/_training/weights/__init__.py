@@ -1,0 +1,1 @@
+"""Whether the weights that should be equal on some ranks are, and if not why."""
