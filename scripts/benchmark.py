@@ -40,6 +40,7 @@ from rankguard._logging.log_context import copy_log_context
 from rankguard._model import call as _call
 from rankguard._record.samples import take_samples
 from rankguard._record.templates import Templates
+from rankguard._training.guard import TrainingGuard
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.counting import counting
@@ -306,6 +307,71 @@ def training(rounds):
         show(name, f"{seconds * 1e3:.0f} ms", *ratios)
 
     show("Training", "Step", "Control", *GUARDS)
+    on_ranks(2, program)
+
+
+@part
+def state(rounds):
+    """What the checks of the training state take of a step, timed inside the guard."""
+    from torch.distributed.fsdp import fully_shard
+
+    spent = [0.0]
+
+    def timed(method):
+        def timing(*args, **kwargs):
+            started = time.perf_counter()
+            method(*args, **kwargs)
+            spent[0] += time.perf_counter() - started
+
+        return timing
+
+    def layers(count, width):
+        layer = partial(
+            torch.nn.TransformerEncoderLayer, width, 4, 4 * width, 0.0, batch_first=True
+        )
+        return torch.nn.Sequential(*(layer() for _ in range(count)))
+
+    def sharded(model):
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def measure(name, distribute, count, width, tokens, steps):
+        rankguard.enable()
+        torch.manual_seed(0)
+        model = distribute(layers(count, width))
+        optimizer, shares = torch.optim.AdamW(model.parameters()), []
+        torch.manual_seed(dist.get_rank())
+        for phase in steps:
+            spent[0], audit, started = 0.0, audit_seconds(), time.perf_counter()
+            for _ in range(phase):
+                optimizer.zero_grad()
+                model(torch.randn(*tokens, width)).square().mean().backward()
+                optimizer.step()
+            seconds = time.perf_counter() - started
+            shares += [f"{each / seconds:.2%}" for each in (spent[0], audit_seconds() - audit)]
+        assert not rankguard.findings()
+        sizes = [each.numel() for each in model.parameters()]
+        show(
+            name,
+            f"{len(sizes):,}",
+            byte_size(4 * sum(sizes)),
+            f"{seconds / phase * 1e3:.0f} ms",
+            *shares,
+        )
+        rankguard.disable()
+
+    def program(rank):
+        events = "wrapped forward_seen call_starting step_starting step_ended _backward_starting"
+        for name in events.split():
+            setattr(TrainingGuard, name, timed(getattr(TrainingGuard, name)))
+        for name, distribute in (("DDP", DistributedDataParallel), ("FSDP2", sharded)):
+            measure(name, distribute, 4, 256, (8, 128), (64, 36))
+            measure(name, distribute, 84, 32, (4, 32), (64, 96))
+            measure(name, distribute, 10, 512, (2, 64), (64, 96))
+
+    show("Training", "Tensors", "Weights", "Step", *["Program's thread", "Audit"] * 2)
     on_ranks(2, program)
 
 

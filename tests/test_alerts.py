@@ -175,7 +175,7 @@ def test_familiar_values_keep_their_meaning():
     phase = enum.Enum("Phase", "TRAIN").TRAIN
     values = {"phase": phase, "path": pathlib.Path("a/b"), "rate": np.float32(0.5), "on": True}
     values["shape"], values["by_class"] = torch.Size([2, 3]), collections.OrderedDict({1: None})
-    assert decode_log_context(copied(**values)) == {
+    assert decode_log_context(copied(**values))[1] == {
         "phase": "TRAIN",
         "path": "a/b",
         "rate": 0.5,
@@ -200,7 +200,7 @@ def test_any_context_is_short_strict_json_that_keeps_the_step(variables):
 
 
 def test_variables_past_the_limit_are_counted():
-    context = decode_log_context(copied(**{f"name_{n}": "x" * n for n in range(40)}))
+    _, context = decode_log_context(copied(**{f"name_{n}": "x" * n for n in range(40)}))
     assert (len(context), context["..."]) == (33, "8 more")
 
 

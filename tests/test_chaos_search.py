@@ -77,7 +77,7 @@ def test_the_search_names_exactly_the_guilty_line(tmp_path):
     ):
         assert expected in result.stdout
     replay = shlex.split(sites["positional"]["replay"])
-    assert "chaos: 4 permuted" in run_command("env", *replay).stderr
+    assert "Chaos: 4 permuted" in run_command("env", *replay).stderr
 
 
 def test_a_contrastive_loss_is_flagged_by_what_it_prints(tmp_path):

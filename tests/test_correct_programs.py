@@ -452,7 +452,7 @@ def test_a_forked_child_neither_hangs_nor_reports_for_its_parent():
 
     ranks = run_job(program)
     assert_clean(ranks, verified=2)
-    assert ranks[0].stderr.count("verified,") == 1
+    assert ranks[0].stderr.count("The ranks agreed") == 1
 
 
 def test_a_program_that_only_uses_futures_does_not_pile_up_records():

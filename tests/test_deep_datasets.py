@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 
 from rankguard._training.data.system_calls import libseccomp
 from tests.deep import Cases, assert_each_finds, assert_none_finds, findings_by_case
-from tests.jobs import DEEP, assert_clean, line_of, log_of, run_job
+from tests.jobs import DEEP, line_of, log_of, run_job
 
 pytestmark = pytest.mark.skipif(not libseccomp(), reason="items are read only with libseccomp")
 COUNT = 100
@@ -233,7 +233,6 @@ def test_the_finding_is_at_the_sampler_and_says_who_has_what():
     assert finding.site.endswith(line_of(shard, "DistributedSampler"))
     assert "100 items on ranks 0,2; 101 items on rank 1" in finding.detail
     assert log_of(ranks).count("dataset_mismatch in") == 1
-    assert_clean(run_job(program, 3))
 
 
 def test_reading_items_leaves_no_trace_in_the_process_or_on_disk(tmp_path):

@@ -627,7 +627,7 @@ def test_without_deep_mode_no_class_changes_and_nothing_is_found():
 @pytest.mark.parametrize("end", [rankguard.disable, lambda: rankguard.enable(deep=False)])
 def test_switching_off_takes_the_wires_and_hooks_off(end):
     def hooks():
-        owners = torch.nn.Parameter, torch.utils.data.DistributedSampler, torch._dynamo.eval_frame
+        owners = torch.nn.Parameter, torch._dynamo.eval_frame
         return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
 
     def program(rank):

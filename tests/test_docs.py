@@ -46,7 +46,9 @@ def test_each_kind_has_an_example_that_causes_it(kind, tmp_path):
     assert set(run_examples(section, tmp_path, env)[0].kinds) == {kind}
 
 
-@pytest.mark.parametrize("kind", ["label_mismatch", "crossed_calls", "content_mismatch"])
+@pytest.mark.parametrize(
+    "kind", ["label_mismatch", "crossed_calls", "content_mismatch", "replica_mismatch"]
+)
 def test_each_example_of_deep_mode_needs_it(kind, tmp_path):
     [section] = [part for part in page("deep-mode.md").split("\n## ") if f"\n[`{kind}`]" in part]
     assert "**Fix:**" in section

@@ -30,7 +30,25 @@ def message(place, is_wrong):
 VALUES = {
     "sends": message,
     "broadcasts": lambda place, is_wrong: (bytes([is_wrong and place > 0]), (), place == 0, True),
-    "datasets": lambda place, is_wrong: (place, 1 << 20, 9 + (is_wrong and place > 0), {}, {}),
+    "datasets": lambda place, is_wrong: (
+        place,
+        1 << 20,
+        9 + (is_wrong and place > 0),
+        0,
+        0,
+        {},
+        {},
+    ),
+    "batches": lambda place, is_wrong: (
+        (0, ((1, 2, 3), 0 if is_wrong else place), True, False, 0, b"1234", "float32")
+    ),
+    "checkpoints": lambda place, is_wrong: {b"key": (bytes([is_wrong and place > 0]), ())},
+    "replicated tensors": lambda place, is_wrong: (
+        0,
+        "int8",
+        True,
+        bytes([is_wrong and place > 0]),
+    ),
     "loops": lambda place, is_wrong: (("loop", 7, is_wrong and place > 0, "keys"),),
     "sums": lambda place, is_wrong: {b"digest": (0, is_wrong, False)},
     "writes": lambda place, is_wrong: is_wrong,

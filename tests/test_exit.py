@@ -63,7 +63,7 @@ def test_a_job_can_be_run_again_on_every_kind_of_store_with_a_destroy_or_without
     ending = "if run % 2: dist.destroy_process_group()"
     result = run_ranks(tmp_path, TRAINING + ending, STARTS[start], runs=3)
     assert result.stdout.count(ENDED_WELL) == 3, result
-    assert result.stderr.count("calls verified, 0 not verified") == 3, result.stderr
+    assert result.stderr.count("The ranks agreed on") == 3, result.stderr
 
 
 def test_a_job_can_be_run_twice_under_torchrun(tmp_path):
@@ -71,7 +71,9 @@ def test_a_job_can_be_run_twice_under_torchrun(tmp_path):
     program = write_program(tmp_path, source)
     for _ in range(2):
         result = run_command(*torchrun(2), program, env={"RANKGUARD": "1"})
-        assert (result.returncode, "calls verified" in result.stderr) == (0, True), result.stderr
+        assert (result.returncode, "The ranks agreed on" in result.stderr) == (0, True), (
+            result.stderr
+        )
 
 
 @pytest.mark.parametrize(

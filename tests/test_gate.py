@@ -105,10 +105,11 @@ def test_a_killed_job_is_incomplete(tmp_path):
     assert merged["shortfalls"] == ["ranks 0-1 did not finish (require-complete)"]
 
 
-def test_only_verified_calls_count_toward_the_minimum_and_a_finding_comes_first(folder, cli):
-    assert [cli("report", folder, "--min-verified", n)[0] for n in (0, 6, 7)] == [0, 0, 2]
+def test_verified_and_paired_calls_count_toward_the_minimum_and_a_finding_comes_first(folder, cli):
+    assert [cli("report", folder, "--min-verified", n)[0] for n in (0, 8, 9)] == [0, 0, 2]
     assert (
-        "only 6 calls verified (min-verified is 7)" in cli("report", folder, "--min-verified=7")[1]
+        "only 8 calls verified or paired (min-verified is 9)"
+        in cli("report", folder, "--min-verified=9")[1]
     )
     assert cli("report", SAMPLE, "--min-verified", 11)[0] == 1
 
@@ -132,12 +133,12 @@ def configure(folder, *lines):
 
 
 def test_an_option_beats_a_variable_which_beats_the_file(folder, cli, monkeypatch):
-    configure(folder.parent, "min-verified = 7")
+    configure(folder.parent, "min-verified = 9")
     assert cli("report", folder)[0] == 2
     assert "RANKGUARD_MIN_VERIFIED" not in os.environ
     monkeypatch.setenv("RANKGUARD_MIN_VERIFIED", "6")
     assert cli("report", folder)[0] == 0
-    assert cli("report", folder, "--min-verified", 7)[0] == 2
+    assert cli("report", folder, "--min-verified", 9)[0] == 2
 
 
 def test_a_switch_in_the_file_can_be_switched_off_and_a_rule_there_holds_for_report(folder, cli):
@@ -161,7 +162,7 @@ def test_the_files_settings_reach_the_command_with_paths_beside_it(folder, cli, 
 
 
 def test_the_search_for_the_file_ends_at_the_checkouts_root(folder, cli, monkeypatch):
-    configure(folder.parent, "min-verified = 7")
+    configure(folder.parent, "min-verified = 9")
     (folder / ".git").mkdir()
     monkeypatch.chdir(folder)
     assert cli("report", ".")[0] == 0
@@ -200,9 +201,9 @@ def test_a_mistake_in_the_file_is_named(line, message, folder, cli):
 
 
 def test_the_file_may_be_saved_by_windows(folder, cli):
-    text, path = "[tool.rankguard]\r\nmin-verified = 7\r\n", folder.parent / "pyproject.toml"
+    text, path = "[tool.rankguard]\r\nmin-verified = 9\r\n", folder.parent / "pyproject.toml"
     path.write_bytes(codecs.BOM_UTF8 + text.encode())
-    assert "min-verified is 7" in cli("report", folder)[1]
+    assert "min-verified is 9" in cli("report", folder)[1]
     path.write_text(text, "utf-16")
     assert "pyproject.toml is not UTF-8" in cli("report", folder)[1]
 
@@ -232,7 +233,7 @@ def test_an_annotation_is_at_the_line_in_the_checkout_and_users_text_stays_text(
     run_job(program, env={"RANKGUARD_REPORT": str(folder := tmp_path / "reports")})
     (folder / "\n::error title=forged::.jsonl").write_text("no report")
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
-    status, output = cli("report", folder, "--format", "github", "--min-verified", 1)
+    status, output = cli("report", folder, "--format", "github", "--min-verified", 3)
     shortfall, finding, notice = commands_in(output)
     title = "rankguard: label_mismatch in all_reduce"
     assert (status, *finding[:2]) == (
@@ -242,7 +243,7 @@ def test_an_annotation_is_at_the_line_in_the_checkout_and_users_text_stays_text(
     )
     assert repr(f"{label}1") in finding[2]
     assert (notice[0], "is not a rankguard report" in notice[2]) == ("notice", True)
-    assert shortfall[::2] == ("error", "only 0 calls verified (min-verified is 1)")
+    assert shortfall[::2] == ("error", "only 2 calls verified or paired (min-verified is 3)")
 
 
 def test_the_verdict_and_every_finding_are_within_the_annotations_that_github_shows(tmp_path, cli):

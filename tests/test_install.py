@@ -114,7 +114,7 @@ def test_the_variable_switches_it_on_and_uninstalling_leaves_nothing(
             python, job, tmp_path, env={"PYTHONPATH": "", "RANKGUARD": "1"}, cwd=tmp_path
         )
         assert result.returncode == 0, result.stderr
-        assert result.stderr.count("rankguard: 1 call verified, 0 not verified") == 1
+        assert result.stderr.count("The ranks agreed on 1 collective\n") == 1
 
     check(*pip, "uninstall", "--yes", "rankguard", cwd=tmp_path)
     assert list(python.parent.parent.rglob("*rankguard*")) == []

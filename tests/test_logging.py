@@ -30,7 +30,9 @@ def test_a_healthy_job_prints_one_line_from_rank_0():
         routes.objects_to_root(payload(rank))
 
     first, second = run_job(program)
-    assert first.stderr == "rankguard: 3 calls verified, 0 not verified on rank 0\n"
+    assert (
+        first.stderr == "rankguard: no finding on rank 0 of 2. The ranks agreed on 3 collectives\n"
+    )
     assert (second.stderr, ours(first.stdout + second.stdout)) == ("", [])
 
 
@@ -52,7 +54,9 @@ def test_a_finding_is_logged_once_for_each_site_with_repeats_counted_and_no_payl
         "  The backend delivered 3 x 4.0 KiB out of order. Run `rankguard doctor`"
     )
     assert rank.stderr.count("rankguard: order_mismatch") == 2
-    assert summary.endswith("on rank 2; found order_mismatch x 4")
+    assert summary.startswith(
+        "rankguard: found order_mismatch x 4 on rank 2 of 3. The ranks compared"
+    )
     assert "3133" not in rank.stderr
 
 
@@ -263,4 +267,4 @@ def test_a_worker_that_is_killed_after_destroy_has_printed_its_summary():
         os.kill(os.getpid(), signal.SIGKILL)
 
     stderr = run_job(program, dying=(0, 1))[0].stderr
-    assert stderr == "rankguard: 1 call verified, 0 not verified on rank 0\n"
+    assert stderr == "rankguard: no finding on rank 0 of 2. The ranks agreed on 1 collective\n"

@@ -187,7 +187,7 @@ def test_a_users_text_stays_text():
     assert ("label_mismatch" in log, "\x1b" in log, len(log) < 2000) == (True, False, True)
     assert [line.split()[1] for line in log.splitlines() if line.startswith("rankguard")] == [
         "label_mismatch",
-        "0",
+        "found",
     ]
 
 
@@ -334,7 +334,7 @@ def train(model, steps, *arguments, optimizer=None):
     for step in range(steps):
         with rankguard.label(f"step {step}"):
             optimizer.zero_grad()
-            model(*arguments or [torch.rand(4, 16)]).sum().backward()
+            model(*arguments or [torch.rand(4, 16) + dist.get_rank()]).sum().backward()
             optimizer.step()
 
 
@@ -470,7 +470,7 @@ def test_the_summary_and_the_report_count_pairs_and_those_alone_are_a_pass(tmp_p
             dist.all_reduce(ones(1))
 
     ranks = run_job(program, env={"RANKGUARD_REPORT": str(tmp_path)})
-    assert ranks[0].stderr.endswith("on rank 0; 3 paired, 0 not paired\n")
+    assert ranks[0].stderr.endswith("The ranks agreed on 3 collectives\n")
     status, report = report_on(tmp_path, "--strict")
     assert (status, report["paired"], report["unpaired"], report["verified"]) == (0, 6, {}, 0)
     [place] = report["pairing"]

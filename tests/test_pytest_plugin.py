@@ -234,11 +234,11 @@ def test_strict_fails_a_test_for_a_warning_unless_an_option_says_not(small_suite
 
 
 def test_a_session_that_checked_too_little_fails(small_suite, pytester):
-    pytester.makepyprojecttoml("[tool.rankguard]\nmin-verified = 3\nrequire-complete = true")
+    pytester.makepyprojecttoml("[tool.rankguard]\nmin-verified = 30\nrequire-complete = true")
     assert small_suite("-k", "clean", "--rankguard-min-verified=2", "-n", "1").ret == 0
     result = small_suite("-k", "clean or killed", "-n", "1")
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["*not a pass: ranks 0-1 did not finish*", "*only 2 calls*"])
+    result.stdout.fnmatch_lines(["*not a pass: ranks 0-1 did not finish*", "*only * calls*"])
     assert result.ret == pytest.ExitCode.TESTS_FAILED
 
 

@@ -46,7 +46,9 @@ def run_recipe(name, folder, env):
         result = run_command(*command, env=env, cwd=folder, timeout=400)
     log = result.stdout + result.stderr
     assert (result.returncode, "Traceback" in log) == (0, False), log
-    assert re.search(r"rankguard: \d+ calls verified, 0 not verified on rank 0", log), log
+    assert re.search(
+        r"on rank 0 of \d\. The ranks \w+ (on )?\d+ collectives(?!.*collectives? \()", log
+    ), log
     return report_on(folder / "reports", "--strict", "--require-complete", "--min-verified", "6")
 
 

@@ -201,7 +201,8 @@ def by_tags_out_of_order(rank, tags=(1, 2)):
     ],
 )
 def test_a_correct_exchange_is_compared_and_silent(program):
-    assert_clean(ranks := run_job(program, env=RAISE))
+    # Without the barrier, one rank may leave before the other has noted its last launch.
+    assert_clean(ranks := run_job(lambda rank: (program(rank), dist.barrier())[1], env=RAISE))
     assert all(compared > 0 and skipped == {} for compared, skipped in counts_of(ranks))
 
 

@@ -162,7 +162,7 @@ def test_a_store_that_fails_costs_only_verdicts(store_server, fate, reason, env)
     ranks = run_job(program, init=False, env=env, timeout=40)
     assert_clean(ranks, 5, {reason: 200})
     for rank in ranks:
-        assert all("calls verified" in line for line in rank.stderr.splitlines())
+        assert all("no finding on rank" in line for line in rank.stderr.splitlines())
 
 
 def test_verdicts_come_again_when_a_frozen_store_thaws(store_server):
@@ -226,7 +226,7 @@ def test_a_rank_0_that_hosts_the_store_and_leaves_first_leaves_the_verdicts(endi
     host, *others = run_job(program, 3, env=env)
     assert_clean(others, 20, {"the store has gone": 1})
     assert [rank.value for rank in others] == [(0, 1)] * 2
-    assert "20 calls verified" in host.stderr
+    assert "agreed on 21 collectives" in host.stderr
     assert all("frame #" not in rank.stderr and "[W" not in rank.stderr for rank in (host, *others))
 
 

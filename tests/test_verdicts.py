@@ -194,7 +194,7 @@ def test_a_workers_thread_is_guarded_after_the_worker_has_returned():
 
     ranks = run_job(program)
     assert [rank.stdout for rank in ranks] == [f"{[(0, 1)] * 3}\n"] * 2
-    assert "3 calls verified, 0 not verified" in ranks[0].stderr
+    assert "The ranks agreed on 3 collectives\n" in ranks[0].stderr
 
 
 @pytest.mark.parametrize(("env", "times"), [(RAISE, 1), (RAISE | BATCH, 0), ({}, 0)])

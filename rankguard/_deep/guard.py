@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,13 +12,17 @@ import torch
 
 from rankguard._base.signals import is_interruption
 from rankguard._deep.broadcasts import check_broadcast
+from rankguard._deep.checkpoints import check_checkpoint
 from rankguard._deep.loop_order import LoopOrder
 from rankguard._deep.pending import PendingCalls
 from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
 from rankguard._deep.reduced_twice import Sums
+from rankguard._deep.replicated import Replicated
 from rankguard._deep.watched import Check, Ending, Watched
 from rankguard._deep.write_before_wait import check_writes
 from rankguard._hooks.devices import capturing_anywhere
+from rankguard._hooks.frameworks.checkpoint import observe_saves
+from rankguard._hooks.frameworks.dtensor import observe_from_local
 from rankguard._hooks.launch import Launch
 from rankguard._hooks.ops import METHODS
 from rankguard._hooks.patches import Patches
@@ -48,18 +52,22 @@ from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.in_flight import CallsInFlight
 from rankguard._report.source import own_nodes, statements_around
+from rankguard._training.job import Job
 
 
 class DeepGuard:
     """It exists only while deep mode is on."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Callable[[], Job]) -> None:
         self._pending, self._patches = PendingCalls(), Patches()
         # Two threads may watch one Work. Neither may go on while the other still ends its checks.
         self._ending = threading.RLock()
         self._loops, self._sums = LoopOrder(), Sums()
         try:
             install_tripwire_hooks(self._patches)
+            replicated = Replicated()
+            observe_from_local(self._patches, lambda dtensor: replicated.check(dtensor, job()))
+            observe_saves(self._patches, lambda flat, group: check_checkpoint(flat, group, job()))
         except BaseException:
             self._patches.undo()
             raise

@@ -101,7 +101,9 @@ class Patches:
                 tell(result, args, kwargs)
             return result
 
-        self.replace(owner, name, never_compile(function))
+        is_static = isinstance(vars(owner).get(name), staticmethod)
+        never_compile(function)
+        self.replace(owner, name, staticmethod(function) if is_static else function)
 
     def replace(self, owner: Any, name: str, method: Any) -> None:
         """Put a plain function on a pybind class or module, where wrapt crashes compiled code."""

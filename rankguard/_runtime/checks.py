@@ -9,7 +9,14 @@ from rankguard._checks.delivery import Delivery
 from rankguard._checks.evidence import EvidenceCheck
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.pairing import Pairing
-from rankguard._deep import broadcasts, loop_order, reduced_twice, write_before_wait
+from rankguard._deep import (
+    broadcasts,
+    checkpoints,
+    loop_order,
+    reduced_twice,
+    replicated,
+    write_before_wait,
+)
 from rankguard._exchange.check import Check
 from rankguard._exchange.exchange import Roles
 from rankguard._exchange.peers import Peers
@@ -28,8 +35,10 @@ COMPARISONS = (
     datasets.COMPARISON,
     same_batch.COMPARISON,
     broadcasts.COMPARISON,
+    checkpoints.COMPARISON,
     loop_order.COMPARISON,
     reduced_twice.COMPARISON,
+    replicated.COMPARISON,
     write_before_wait.COMPARISON,
 )
 

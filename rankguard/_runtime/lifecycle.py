@@ -88,7 +88,7 @@ class Lifecycle:
         calls = self._calls
         with log_internal_errors:
             if is_on and calls.deep is None:
-                calls.deep = DeepGuard()
+                calls.deep = DeepGuard(lambda: calls.job)
             elif not is_on and calls.deep is not None:
                 deep, calls.deep = calls.deep, None
                 deep.close()

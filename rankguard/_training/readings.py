@@ -24,6 +24,7 @@ from rankguard._record.values import RUN_BYTES
 from rankguard._report.reporter import reporter
 
 _DEVICE_TYPES = "cpu", "cuda", "xpu"  # On a lazy device such as XLA, to read is to compile.
+_SPREAD_RUNS = 8
 _FORMATS = {"float64": "d", "float32": "f", "float16": "e", "complex64": "f", "complex128": "d"}
 
 
@@ -52,6 +53,11 @@ def read_runs(tensors: Sequence[torch.Tensor | None], like: torch.Tensor) -> Rea
         take = partial(values.take_runs, tensors, like.device)
         return download(like.device, lambda: VALUES, take)
     return b"".join([bytes(RUN_BYTES) if each is None else _run_of(each) for each in tensors])
+
+
+def read_spread_runs(tensor: torch.Tensor) -> Reading:
+    """A few runs from all over one dense tensor."""
+    return read_runs(values.as_flat(tensor).chunk(_SPREAD_RUNS), tensor)
 
 
 def _run_of(tensor: torch.Tensor) -> bytes:

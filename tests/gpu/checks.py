@@ -335,6 +335,26 @@ def ddp(setup):
     assert (stats.paired >= 5, stats.unpaired) == (True, {}), stats
 
 
+@check("A drift, a repeated batch and a NaN are found, with no host sync", least_ranks=2)
+def training_state(setup):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(torch.nn.Linear(64, 64).to(setup.device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    batches, rank = torch.randn(12, 8, 64).to(setup.device), dist.get_rank()
+    batches[10, 0, 0] = torch.nan if rank == 1 else 0
+    for step, batch in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = 0.1 + rank * (step == 5)
+        if setup.gpus and setup.backend == "nccl":  # DDP itself syncs in its first two steps.
+            torch.cuda.set_sync_debug_mode("error" if 2 < step < 11 else "default")
+        model(batch).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+    torch.cuda.synchronize()
+    dist.barrier()
+    rankguard.flush()
+    found = {finding.kind: finding.step for finding in rankguard.findings()}
+    assert found == {"same_batch": 0, "replica_mismatch": 6, "non_finite": 10}, rankguard.stats()
+
+
 @check("A call in `backward()` has the user's line and label", least_ranks=2)
 def backward(setup):
     model = DistributedDataParallel(torch.nn.Linear(4, 4).to(setup.device))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
+
+from rankguard._hooks.patches import Patches
 
 
 def is_dtensor(value: Any) -> bool:
@@ -22,3 +25,12 @@ def replica_groups(dtensor: Any) -> list[Any]:
         return []
     placements = enumerate(dtensor.placements)
     return [mesh.get_group(d) for d, each in placements if each.is_replicate() and mesh.size(d) > 1]
+
+
+def observe_from_local(patches: Patches, tell: Callable[[Any], None]) -> None:
+    """`tell` gets each DTensor that `from_local` makes. Dynamo knows that name, so it is left."""
+
+    def patch(module: Any) -> None:
+        patches.observe(module._FromTorchTensor, "forward", lambda made, *args, **_: tell(made))
+
+    patches.when_imported("torch.distributed.tensor._api", patch)

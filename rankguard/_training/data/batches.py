@@ -34,7 +34,7 @@ from rankguard._training.readings import (
     dtype_name,
     is_on_host,
     read_memory_digests,
-    read_runs,
+    read_spread_runs,
     readable,
 )
 
@@ -42,7 +42,6 @@ from rankguard._training.readings import (
 # be equal by chance.
 _FIRST_STEPS, _STEPS, _PERIOD = 4, 8, 16
 _MOST_FORWARDS = 8  # That are read in one step.
-_GRADIENT_RUNS = 8
 
 
 @dataclass
@@ -135,7 +134,7 @@ def _read_digests(tensors: Sequence[torch.Tensor]) -> Reading:
 def _read_gradient(value: torch.Tensor) -> tuple[Reading, str]:
     if (gradient := readable(value)) is None:
         return b"", ""
-    return read_runs(as_flat(gradient).chunk(_GRADIENT_RUNS), gradient), dtype_name(gradient.dtype)
+    return read_spread_runs(gradient), dtype_name(gradient.dtype)
 
 
 def _random_state(device: torch.device) -> int:
