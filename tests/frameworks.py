@@ -31,6 +31,8 @@ def spoil(loss, step):
 
 
 def factor(step):
+    if (MISTAKE, RANK, step) == ("nan rate", 1, PLANTED):
+        return torch.nan
     return 2.0 if (MISTAKE, RANK) == ("rate", 1) and step >= PLANTED else 1.0
 
 

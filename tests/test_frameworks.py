@@ -14,7 +14,7 @@ def report_of(framework, mistake, folder):
     require(PACKAGES.get(framework, [framework.partition("-")[0]]))
     env = OFFLINE | {"RANKGUARD": "1", "RANKGUARD_REPORT": str(folder / "reports")}
     command = *torchrun(2), ROOT / "tests" / "frameworks.py", framework, mistake
-    result = run_command(*command, env=env, cwd=folder, timeout=400)
+    result = run_command(*command, env=env, cwd=folder.parent, timeout=400)
     assert result.returncode == 0, result.stderr
     return report_on(folder / "reports", "--strict", "--min-verified", "40")
 
@@ -60,7 +60,14 @@ def test_the_same_batches(framework, tmp_path):
     assert only_finding(framework, "same_batch", tmp_path)["kind"] == "same_batch"
 
 
-@pytest.mark.parametrize("framework", [*WITH_DDP, *DEEPSPEED])
+@pytest.mark.parametrize("framework", DEEPSPEED[1:])
+def test_zero_discards_a_nan_gradient_but_not_a_nan_from_its_optimizer(framework, tmp_path):
+    assert report_of(framework, "nan", tmp_path / "gradient")[0] == 0
+    [finding] = report_of(framework, "nan rate", tmp_path / "optimizer")[1]["findings"]
+    assert (finding["kind"], finding["step"], finding["culprits"]) == ("non_finite", 10, [1])
+
+
+@pytest.mark.parametrize("framework", [*WITH_DDP, "deepspeed-0"])
 def test_a_nan(framework, tmp_path):
     finding = only_finding(framework, "nan", tmp_path)
     assert (finding["kind"], finding["step"], finding["culprits"]) == ("non_finite", 10, [1])

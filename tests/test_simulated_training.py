@@ -84,20 +84,23 @@ def fresh_ledger(monkeypatch):
 
 def test_one_rank_in_4096_is_named_in_a_short_message_within_the_stores_budget():
     job = Job(4096)
-    for _ in range(24):
+    for _ in range(5):
         job.step()
-    healthy_load = job.world.server_seconds / job.world.now
-    for _ in range(14):
+    start, spent = job.world.now, job.world.server_seconds  # The ranks have found each other.
+    for _ in range(22):  # Two rounds.
+        job.step()
+    healthy_load = (job.world.server_seconds - spent) / (job.world.now - start)
+    for _ in range(11):
         job.step(lambda rank: 0.2 if rank == 2931 else 0.1)
     job.world.run_until(job.world.now + 90)
-    load = job.world.server_seconds / job.world.now
+    load = (job.world.server_seconds - spent) / (job.world.now - start)
     print(f"load {healthy_load:.1%} while healthy, and {load:.1%} in all")
-    assert healthy_load <= budget.ROUNDS_SHARE
+    assert 0 < healthy_load <= budget.ROUNDS_SHARE
     assert load <= budget.ROUNDS_SHARE + budget.FETCH_SHARE
     for drift in job.drifts:
         drift.conclude(is_the_end=True)
     [message] = job.world.log()
-    assert "differ since step 24, and were equal at step 23" in message
+    assert "differ since step 27, and were equal at step 26" in message
     assert "differs from ranks 0-2930,2932-4095" in message
     assert ("0.2 on rank 2931" in message, len(message) < 600) == (True, True)
     assert {problem.culprits for rank in job.world.ranks for problem in rank.findings} == {(2931,)}

@@ -52,6 +52,6 @@ CONSTANT_BATCH = "the batch hardly changes from step to step"
 MAY_SPLIT_INPUT = "the ranks may each take a part of one batch"
 NO_WRAPPER = "no forward pass of DDP, FSDP or DeepSpeed was seen"
 NO_TENSOR = "the forward pass is given no tensor that can be read"
-TOO_FEW_STEPS = "the job took too few steps"
+TOO_FEW_STEPS = "too few steps reduced their gradients"
 # Why neither were, in whole.
 NO_TRITON = "without Triton, a digest on the device would take too long"

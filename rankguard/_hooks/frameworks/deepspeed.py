@@ -41,5 +41,8 @@ class _DeepSpeed(Wrapper):
         return [Replicas(group, parameters) for group in self.data_groups()]
 
     def data_groups(self) -> list[Any]:
-        group = vars(self.owner).get("seq_data_parallel_group") or self.owner.data_parallel_group
+        # At stage 3 each parameter has its group, which may be another object for the same ranks.
+        own = (vars(each).get("ds_process_group") for each in self.module().parameters())
+        groups = next(own, None), vars(self.owner).get("seq_data_parallel_group")
+        group = next(filter(None, groups), self.owner.data_parallel_group)
         return [] if group is None else [group]

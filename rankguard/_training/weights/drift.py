@@ -129,6 +129,8 @@ class Drift:
         if not gaps:
             if parting is not None and parting.would_show_in(covered, is_whole):
                 self._meet(sample.step)
+                if parting.causes and not (parting.may_be_local_sgd or parting.is_reported):
+                    self._report(parting)  # ZeRO's next gather hides a load on one rank.
                 self._parting = None
             return None
         if parting is None:
