@@ -339,6 +339,43 @@ def test_a_check_of_all_ranks_waits_for_a_slow_value_and_is_skipped_if_a_rank_ha
     assert outcomes_of(slow) == {"failed"}
 
 
+def test_a_slow_value_that_turns_out_to_be_none_is_a_skip_for_the_others_too(job):
+    values = submit(job.world, job.key, "datasets")
+    values[1].ready_at, values[1].plain = job.world.now + 2.5, None
+    job.run(5)
+    assert [value.outcome for value in values].count(reasons.PEER_HAS_NO_VALUE) == 3
+    assert values[1].outcome == reasons.NO_VALUE
+
+
+def test_a_rank_that_leaves_while_its_value_is_pending_costs_the_others_no_wait(job):
+    values = submit(job.world, job.key, "datasets")
+    values[(leaver := job.members[0]).rank].ready_at = math.inf
+    job.run(2)
+    leaver.depart()
+    job.run(1.5)
+    assert outcomes_of(values) == {reasons.TAGS_LOST}
+
+
+def test_values_that_a_collector_leaves_unanswered_are_counted_at_once(job):
+    values = submit(job.world, job.key, "datasets", without=[job.collector.rank])
+    job.collector.states[job.key].channels.get("datasets").reached = 0  # It never came that far.
+    job.run(2)
+    assert outcomes_of(values) == {"open"}
+    job.collector.depart()
+    job.run(1.5)
+    assert outcomes_of(values) == {reasons.TAGS_LOST}
+
+
+def test_a_channel_that_opens_after_a_rank_has_left_does_not_wait_for_that_rank(job):
+    job.call()
+    job.run(2)
+    job.members[0].depart()
+    job.run(1)
+    values = submit(job.world, job.key, "datasets")
+    job.run(1.2)
+    assert outcomes_of(values) == {reasons.TAGS_LOST}
+
+
 def test_a_call_that_completes_soon_is_not_fetched_in_full(job):
     outcomes = job.call(lag=1e9)
     job.run(1.5)
