@@ -67,6 +67,27 @@ def test_the_same_batches_under_dropout_that_differs():
     the_finding("same_batch", program)
 
 
+def test_the_same_tokens_in_a_large_embedding():
+    def program(rank):
+        torch.manual_seed(0)
+        model = DDP(torch.nn.Embedding(5000, 8))
+        train(model, None, 6, lambda step: torch.tensor([step, 77]))
+
+    the_finding("same_batch", program)
+
+
+def test_the_same_batches_beside_an_argument_that_names_the_rank():
+    class Placed(Net):
+        def forward(self, x, device):
+            return super().forward(x)
+
+    def program(rank):
+        model = DDP(Placed())
+        train(lambda x: model(x, f"cuda:{rank}"), sgd(model), 6, one_batch)
+
+    the_finding("same_batch", program)
+
+
 def test_data_that_is_sharded_by_the_local_rank():
     def program(rank):
         train(ddp(), None, 8, lambda step: batch(step, rank % 2))
@@ -176,6 +197,28 @@ def test_passes_that_rightly_repeat_an_order():
                 with torch.no_grad():
                     [model(each) for (each,) in validation]
             epoch_over(unshuffled, model, optimizer), epoch_over(counting, model, optimizer)
+
+    assert_clean(run_job(program))
+
+
+def test_passes_with_gradients_that_are_no_second_epoch_of_one_model():
+    def program(rank):
+        models = ddp(), ddp()
+        optimizers = [sgd(model) for model in models]
+        samplers = [DistributedSampler(dataset()) for _ in range(3)]
+        told, late, never = (DataLoader(each.dataset, 4, sampler=each) for each in samplers)
+        for epoch in range(3):
+            told.sampler.set_epoch(epoch)
+            for model, optimizer in zip(models, optimizers, strict=True):
+                epoch_over(told, model, optimizer)
+            batches = iter(late)
+            late.sampler.set_epoch(epoch)  # The sampler has not yet been asked.
+            epoch_over(batches, model, optimizer)
+            for (x,) in never:  # Validation that needs the input's gradient,
+                torch.autograd.grad(model.module(x.requires_grad_()).sum(), x)
+            for (x,) in never:  # and one step on the whole dataset.
+                loss_of(model(x)).backward()
+            optimizer.step(), optimizer.zero_grad()
 
     assert_clean(run_job(program))
 

@@ -5,12 +5,14 @@ import copy
 import gc
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks import (
     default_hooks,
     post_localSGD_hook,
@@ -19,6 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import rankguard
@@ -480,6 +483,65 @@ def a_trained_mask_of_infinities(rank):
             return (super().forward(x) + self.mask).softmax(1)
 
     train(DDP(Masked()), steps=20)
+
+
+@compared
+def a_mask_of_infinities_and_one_bad_gradient_that_is_cleaned_up(rank):
+    (net := Net()).mask = nn.Parameter(torch.tensor([0, 0, 0, -torch.inf]))
+    net.register_forward_hook(lambda net, inputs, output: (output + net.mask).softmax(1))
+    for _ in steps_of(
+        model := DDP(net), sgd(model), 20, lambda s: batch(s) / ((s, rank) != (9, 1))
+    ):
+        for each in model.parameters():
+            each.grad.nan_to_num_(0, 0, 0)
+
+
+@compared
+def scripted_and_traced_models(rank):
+    train(DDP(torch.jit.script(Net())), steps=10)
+    train(DDP(torch.jit.trace(Net(), batch(0))), steps=10)
+    assert rankguard.stats().not_compared.keys() <= {"check still pending"}
+
+
+@compared
+def activation_checkpointing(rank):
+    net = Net()
+    net.body = checkpoint_wrapper(net.body)
+    model = DDP(checkpoint_wrapper(net))
+    train(model, optimizer := sgd(model), steps=10)
+    whole = partial(checkpoint, model, use_reentrant=True)
+    train(whole, optimizer, steps=30, data=lambda step: batch(step).requires_grad_())
+    assert rankguard.stats().not_compared.keys() <= {"check still pending"}
+
+
+@compared
+def a_classifier_of_which_each_rank_has_a_part(rank):
+    def forward(x):
+        dist.all_gather(features := [torch.empty(4, 4) for _ in "ab"], (own := model(x)).detach())
+        features[rank] = own
+        return part(torch.cat(features)) + rank
+
+    model, part = ddp(), nn.Linear(4, 5)
+    train(forward, torch.optim.SGD([*model.parameters(), *part.parameters()]), steps=20)
+
+
+@compared
+def elastic_averaging(rank):
+    optimizer = sgd(model := ddp())
+    for _ in range(40):
+        train(model.module, optimizer, steps=1)
+        average(means := [each.detach().clone() for each in model.parameters()])
+        for each, mean in zip(model.parameters(), means, strict=True):
+            each.data.lerp_(mean, 0.02)
+
+
+@compared
+def one_layer_averaged_at_a_time(rank):
+    optimizer = sgd(model := ddp())
+    for layer in [model.module.stem, model.module.body, model.module.head] * 3:
+        train(model.module, optimizer, steps=6)
+        average(layer.parameters())
+    train(model.module, optimizer, steps=3)
 
 
 @sharded

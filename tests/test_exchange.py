@@ -40,7 +40,7 @@ VALUES = {
         {},
     ),
     "batches": lambda place, is_wrong: (
-        (0, ((1, 2, 3), 0 if is_wrong else place), True, False, 0, b"1234", "float32")
+        (0, (-1, -2, 0 if is_wrong else place), 0, True, False, 0, [1.0])
     ),
     "checkpoints": lambda place, is_wrong: {b"key": (bytes([is_wrong and place > 0]), ())},
     "replicated tensors": lambda place, is_wrong: (

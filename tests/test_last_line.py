@@ -1,5 +1,6 @@
 """What a job says at its end, in its report and in its metrics, and the step of any finding."""
 
+import copy
 import re
 
 import pytest
@@ -116,7 +117,8 @@ def test_the_step_is_none_without_an_optimizer_and_goes_on_with_the_next_one():
         mislabelled(rank)
         for _ in steps_of(model, first, 3):
             second.step()  # Two in turn take one step together.
-        train(model, sgd(model), steps=2)
+        train(model, sgd(model), steps=1)
+        train(model, copy.deepcopy(first), steps=1)
         mislabelled(rank)
 
     assert [finding.step for finding in run_job(program)[0].findings] == [None, 0, 5]

@@ -109,16 +109,58 @@ def test_an_earlier_overflow_that_was_skipped_is_not_blamed():
     assert origin(program)[:2] == (10, (2,))
 
 
-def test_an_overflow_in_the_iteration_just_before_is_not_blamed():
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda model: model.zero_grad(set_to_none=False),
+        lambda model: [setattr(each, "grad", None) for each in model.parameters()],
+    ],
+    ids=["zeroed", "set to None by hand"],
+)
+def test_an_overflow_in_the_iteration_just_before_is_not_blamed(drop):
     def program(rank):
         optimizer = sgd(model := ddp())
         for step in range(20):
-            optimizer.zero_grad()
+            drop(model)
             loss_of(model(spoilt(*(3, 0) if step < 4 else (4, 2))(step))).backward()
             if step != 3:
                 optimizer.step()
 
     assert origin(program)[:2] == (3, (2,))
+
+
+def test_a_metric_that_is_always_nan_on_one_rank_is_not_blamed():
+    def program(rank):
+        for _ in steps_of(model := ddp(), sgd(model), 30, spoilt(20, 1)):
+            dist.all_reduce(torch.tensor([1.0, torch.nan if rank == 0 else 1]))
+            Net().zero_grad()  # Nor does another module's loss of its gradients matter.
+
+    assert origin(program)[:2] == (20, (1,))
+
+
+def test_an_optimizer_that_drops_the_gradients():
+    def program(rank):
+        optimizer = sgd(model := ddp())
+        optimizer.register_step_post_hook(lambda *_: model.zero_grad())
+        train(model, optimizer, 20, spoilt(9, 2))
+
+    assert origin(program)[:2] == (9, (2,))
+
+
+def test_an_attention_mask_is_not_taken_for_an_infinity_in_the_input():
+    class Masked(Net):
+        def forward(self, x, mask):
+            return super().forward(x)
+
+    def program(rank):
+        model, mask = DDP(Masked()), torch.full((4,), torch.finfo().min)
+        optimizer = sgd(model)
+        for step in range(8):
+            (loss_of(model(batch(step), mask)) / ((step, rank) != (5, 1))).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    step, culprits, finding = origin(program)
+    assert (step, culprits, "input" in finding.detail) == (5, (1,), False)
 
 
 def test_gradients_averaged_by_hand():

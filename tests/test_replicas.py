@@ -50,7 +50,7 @@ CAUSES = {
     "max_norm": "rescales only the rows",
     "start": "did not start from the same weights",
     "written": "written to between two steps",
-    "memory": "hardware",
+    "memory": "one rank's memory changed",
 }
 
 
@@ -156,6 +156,49 @@ def test_a_bypass_is_a_notice_at_first_and_a_finding_after_a_thousand_steps():
     notice, mark, finding, *_ = ranks[0].stderr.splitlines()
     assert (CAUSES["bypass"] in notice, "local SGD" in notice) == (True, True)
     assert (mark, finding.split()[1]) == ("32 steps are done", "replica_mismatch")
+
+
+def test_a_bypass_is_not_excused_by_metrics_that_are_as_large_as_the_model():
+    def program(rank):
+        (net := Net()).requires_grad_(False).head.requires_grad_(True)
+        optimizer = sgd(model := DDP(net))
+        for _ in range(3):
+            train(model.module, optimizer, steps=20)
+            dist.all_reduce(torch.ones(100))
+
+    drift(program, "bypass")
+
+
+def test_a_setting_that_differs_in_a_later_group():
+    def program(rank):
+        net = (model := ddp()).module
+        rest = [each for each in net.parameters() if each is not net.body.weight]
+        groups = [{"params": rest}, {"params": [net.body.weight], "weight_decay": 0.5 * rank}]
+        train(model, torch.optim.SGD(groups, lr=0.05), steps=8)
+
+    drift(program, "decay")
+
+
+def test_one_gradient_changed_in_one_step_is_not_taken_for_a_flipped_bit():
+    def program(rank):
+        for step in steps_of(model := ddp(), sgd(model)):
+            if (step, rank) == (PLANTED, 1):
+                model.module.head.bias.grad.mul_(20)
+
+    drift(program, "written")
+
+
+def test_the_check_goes_on_after_one_rank_has_taken_steps_alone():
+    def program(rank):
+        optimizer = sgd(model := ddp())
+        if rank == 0:  # It looks for a learning rate, and puts the weights back.
+            kept = copy.deepcopy(model.state_dict())
+            train(model.module, optimizer, steps=20)
+            model.load_state_dict(kept)
+        for step in steps_of(model, optimizer):
+            optimizer.param_groups[0]["lr"] = 0.05 + 0.05 * rank * (step >= PLANTED)
+
+    assert drift(program, "rate").step == 20 + PLANTED + 1
 
 
 def test_one_of_a_gans_two_models_bypassed():

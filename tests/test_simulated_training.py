@@ -58,7 +58,7 @@ class Job:
             if (rate := rate_of(rank.rank)) not in taken:
                 sweep = None if step % 12 else readings(NAMES, RUNS_IN_A_SWEEP, f"{step} {rate}")
                 taken[rate] = readings(NAMES[:4], 1, f"{step} {rate}"), sweep
-            facts = Facts(step, True, 1, 1, (((rate,), {}),))
+            facts = Facts(step, True, 1, 1, ([{"lr": rate}],))
             place = UNKNOWN_SITE, "", drift.on_outcome
             drift.add(step + 1, Sample(step, step, *taken[rate], facts, *place, MOST_SWEPT))
             if step % 12 == 8:
@@ -67,8 +67,8 @@ class Job:
 
     def _submit_batches(self, rank, step):
         digests = tuple(self.world.random.getrandbits(64) for _ in range(8))
-        gradient = self.world.random.randbytes(256)
-        value = same_batch.Batches(step, (digests, 0), True, False, 0, gradient, "float32")
+        gradient = [self.world.random.random() for _ in range(13)]
+        value = same_batch.Batches(step, digests, 0, True, False, 0, gradient)
         read, channel = partial(tuple, value), rank.states[self.key].channels.get("batches")
         Evidence(same_batch.COMPARISON, read, same_batch.problem, "", UNKNOWN_SITE).submit(
             channel, step

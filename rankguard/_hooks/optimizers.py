@@ -40,7 +40,7 @@ def install_optimizer_hooks(patches: Patches, listener: TrainingListener) -> Non
     patches.wrap(Optimizer, "__init__", making)
     patches.observe(torch.nn.Module, "load_state_dict", loaded)
     for owner in (Optimizer, torch.nn.Module):
-        patches.observe(owner, "zero_grad", lambda *args, **kwargs: listener.gradients_dropped())
+        patches.observe(owner, "zero_grad", lambda *args, **kwargs: listener.gradients_zeroed())
     patches.on_undo(register_optimizer_step_pre_hook(_hook(listener.step_starting)).remove)
     patches.on_undo(register_optimizer_step_post_hook(_hook(listener.step_ended)).remove)
 

@@ -26,7 +26,7 @@ from rankguard._record.group import GroupState
 from rankguard._record.record import Record
 from rankguard._training.data import datasets, same_batch
 from rankguard._training.data.positions import PositionsCheck
-from rankguard._training.non_finite import NonFiniteCheck
+from rankguard._training.non_finite.check import NonFiniteCheck
 from rankguard._training.weights.check import WeightsCheck
 
 # A collector needs all of them, even if its own rank is not in deep mode.

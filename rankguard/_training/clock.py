@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+_MOMENTS_TO_FORGET = 16
+
 
 class Moment(NamedTuple):
     number: int
@@ -25,17 +27,34 @@ class Moment(NamedTuple):
 
 
 class Clock:
-    def __init__(self) -> None:
+    """A moment with no collective before it, as in local SGD, takes the next number by itself.
+
+    If only some ranks have such moments, as when rank 0 looks for a learning rate, their numbers
+    run ahead. A clock that `forgets` takes them back once each moment has a collective again.
+    """
+
+    def __init__(self, forgets: bool = True) -> None:
+        self._forgets = forgets
         self._last = Moment(0, 0, -1)
-        self._without_collective = 0  # Moments, as when each rank takes steps of its own.
+        self._highest = self._without_collective = self._with_collective_in_a_row = 0
 
     def has_moved(self, collectives: int) -> bool:
         return collectives != self._last.collectives
 
-    def tick(self, collectives: int) -> Moment:
-        """`collectives` is how many the group has made."""
-        if not self.has_moved(collectives):
-            self._without_collective += 1
-        number = collectives + self._without_collective + 1
-        self._last = Moment(number, self._last.number, collectives)
+    def tick(self, collectives: int) -> Moment | None:
+        """`collectives` is how many the group has made. None for a number that has been used."""
+        if self.has_moved(collectives):
+            self._with_collective_in_a_row += 1
+        else:
+            self._without_collective, self._with_collective_in_a_row = (
+                self._without_collective + 1,
+                0,
+            )
+        previous = self._last.number
+        if self._forgets and self._with_collective_in_a_row == _MOMENTS_TO_FORGET:
+            previous, self._without_collective = previous - self._without_collective, 0
+        self._last = Moment(collectives + self._without_collective + 1, previous, collectives)
+        if self._last.number <= self._highest:
+            return None
+        self._highest = self._last.number
         return self._last

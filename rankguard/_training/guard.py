@@ -33,7 +33,7 @@ from rankguard._training.data.inputs import inputs_in
 from rankguard._training.data.loaders import Loaders
 from rankguard._training.data.positions import Positions
 from rankguard._training.job import Job, count_skip
-from rankguard._training.non_finite import NonFinite
+from rankguard._training.non_finite.watch import NonFinite
 from rankguard._training.steps import Steps
 from rankguard._training.traffic import Traffic
 from rankguard._training.weights.replicas import Replicas
@@ -95,17 +95,18 @@ class TrainingGuard:
         checks.data_groups[wrapper] = [state for state in states if state is not None]
 
     def forward_seen(self, wrapper: Wrapper, arguments: Any) -> None:
-        if not (torch.is_grad_enabled() and (checks := self._start())) or is_running_backward():
+        if not (torch.is_grad_enabled() and (checks := self._start())):
             return
         if wrapper not in checks.data_groups:  # It was made before this job was checked.
             self.wrapped(wrapper)
         checks.has_run_a_wrapper = True
+        checks.traffic.forward_seen()
         checks.replicas.forward_seen(wrapper)
         with no_torch_modes():
             inputs = inputs_in(arguments)
             if inputs.tensors and capturing_anywhere(inputs.tensors[0].device.type):
                 return
-            if not checks.non_finite.is_done:
+            if not checks.non_finite.history.is_done:
                 checks.non_finite.see_inputs(inputs.tensors, inputs.is_all)
             for state in checks.data_groups[wrapper]:
                 if state.backend is not None:
@@ -123,7 +124,7 @@ class TrainingGuard:
             gradients = checks.traffic.gradients_in(call, state, tensors)
             if not gradients or capturing_anywhere(call.device_type):
                 return
-            if not checks.non_finite.is_done:
+            if not checks.non_finite.history.is_done:
                 checks.non_finite.see_gradients(gradients)
             if (batches := checks.batches.get(state)) is not None:
                 batches.reduction_starting(gradients, checks.traffic.is_model_parallel)
@@ -131,9 +132,9 @@ class TrainingGuard:
                 checks.positions[state] = Positions(state)
             checks.positions[state].reduction_starting(checks.loaders.position, self._steps.taken)
 
-    def gradients_dropped(self) -> None:
+    def gradients_zeroed(self) -> None:
         if self._checks is not None:
-            self._checks.non_finite.gradients_dropped()
+            self._checks.non_finite.gradients_zeroed()
 
     def state_loaded(self, module: torch.nn.Module) -> None:
         if self._checks is not None:
@@ -146,6 +147,7 @@ class TrainingGuard:
                 if capturing_anywhere(_device_type_of(optimizer)):
                     count_skip(WEIGHTS, reasons.GRAPH_CAPTURE)
                 else:
+                    checks.non_finite.choose_probes(optimizer)
                     checks.replicas.step_starting(optimizer, self._steps.taken, find_site())
 
     def step_ended(self, optimizer: Any) -> None:
@@ -179,9 +181,10 @@ class TrainingGuard:
         if not capturing_anywhere(device_type):
             checks.replicas.step_ended(optimizer)
             world = checks.job.checked_state(None, device_type)
-            if world is not None and not checks.non_finite.is_done:
+            if world is not None and not checks.non_finite.history.is_done:
                 checks.non_finite.step_ended(optimizer, world, self._steps.taken, find_site())
         checks.traffic.step_ended()
+        checks.loaders.step_ended(optimizer)
 
     def _start(self) -> _Checks | None:
         if self._checks is None and (job := self._job()).outcomes and job.world_size > 1:
@@ -199,7 +202,7 @@ class TrainingGuard:
 
     def _backward_starting(self) -> None:
         if (checks := self._checks) is not None and not is_running_backward():
-            with log_internal_errors:
+            with log_internal_errors, no_torch_modes():
                 checks.traffic.backward_starting()
                 checks.loaders.backward_starting()
                 checks.non_finite.backward_starting()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from typing import Any, Protocol
 
 from rankguard._checks.outcomes import Outcomes
@@ -29,3 +31,7 @@ def count_skip(check: str, reason: str) -> None:
     tally = reporter.ledger.tally_of_check(check)
     tally.seen += 1
     tally.skipped[reason] += 1
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()}, pid {os.getpid()}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import struct
 from collections.abc import Sequence
 from functools import partial
@@ -106,18 +107,19 @@ class Sums:
             self._reading = download(tensors[0].device, lambda: VALUES, take)
             self._dtypes = [dtype_name(values.sum_dtype(each)) for each in tensors]
 
-    def worst(self) -> Content | None:
+    def numbers(self) -> list[float] | None:
         """None until the device has delivered. Any thread may ask."""
         if (data := peek(self._reading)) is None:
             return None
-        found = Content.FINITE
-        for index, dtype in enumerate(self._dtypes):
-            total = numbers_in(data[8 * index : 8 * index + 8], dtype)[0]
-            if total != total:
-                return Content.NAN
-            if abs(total) == float("inf"):
-                found = Content.INFINITY
-        return found
+        words = [data[start : start + 8] for start in range(0, len(data), 8)]
+        return [numbers_in(word, dtype)[0] for word, dtype in zip(words, self._dtypes, strict=True)]
+
+    def worst(self) -> Content | None:
+        if (sums := self.numbers()) is None:
+            return None
+        if all(map(math.isfinite, sums)):
+            return Content.FINITE
+        return Content.NAN if any(map(math.isnan, sums)) else Content.INFINITY
 
 
 def can_sum(tensor: torch.Tensor) -> bool:

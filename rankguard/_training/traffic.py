@@ -46,10 +46,13 @@ class Traffic:
         self.passes = 0  # Backward passes.
         # Floats that the program has reduced or sent by itself, on any group. Local SGD sends many.
         self.elements_sent = 0
-        self._awaits_step = False
+        self._awaits_backward = self._awaits_step = False
+
+    def forward_seen(self) -> None:
+        self._awaits_backward = True
 
     def backward_starting(self) -> None:
-        self.passes, self._awaits_step = self.passes + 1, True
+        self.passes, self._awaits_backward, self._awaits_step = self.passes + 1, False, True
         for reductions in list(self.groups.values()):
             reductions.elements = 0
 
@@ -75,7 +78,9 @@ class Traffic:
         if pattern in (BARRIER, MONITORED_BARRIER) or site.shadows:
             return ()
         is_metric = pattern is ALL_REDUCE and _elements_in(tensors) <= 1
-        if not (is_wrappers or is_metric) and _carries_activations(call):
+        # A loss may gather features from all ranks, for a classifier of which each has a part.
+        is_for_the_loss = self._awaits_backward and pattern.has_slots
+        if not (is_wrappers or is_metric) and (is_for_the_loss or _carries_activations(call)):
             self.is_model_parallel = True
             self.of(state).has_any |= pattern in _REDUCTIONS
             if pattern not in (SEND, RECEIVE):

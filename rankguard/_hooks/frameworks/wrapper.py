@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -52,16 +52,12 @@ class ModuleParameters(Parameters):
         return "max_norm" if vars(self._holder_of(name)).get("max_norm") else ""
 
     def _holder_of(self, name: str) -> Any:
-        """Wrappers such as torch's for checkpointing leave their own part out of a name."""
-        holder: Any = self._module()
-        for part in name.split(".")[:-1]:
-            holder = holder._modules[part] if part in holder._modules else getattr(holder, part)
-        return holder
+        """A wrapper, such as torch's for checkpointing, may stand in for the module itself."""
+        return reduce(getattr, name.split(".")[:-1], self._module())
 
 
 def _parameter_of(holder: Callable[[], Any], name: str) -> torch.Tensor | None:
-    module = holder()
-    return None if module is None else module._parameters.get(name)
+    return getattr(holder(), name, None)
 
 
 @dataclass(frozen=True)

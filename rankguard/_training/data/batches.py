@@ -30,17 +30,12 @@ from rankguard._training.clock import Clock
 from rankguard._training.data import same_batch
 from rankguard._training.data.inputs import Inputs
 from rankguard._training.job import count_skip
-from rankguard._training.readings import (
-    dtype_name,
-    is_on_host,
-    read_memory_digests,
-    read_spread_runs,
-    readable,
-)
+from rankguard._training.readings import Sums, can_sum, is_on_host, read_memory_digests, readable
 
 # The first series is short, for short jobs. The later ones are many, so each must be less likely to
 # be equal by chance.
 _FIRST_STEPS, _STEPS, _PERIOD = 4, 8, 16
+_GRADIENT_SUMS = 13  # A prime, so that its parts do not line up with rows, which may add up to 0.
 _MOST_FORWARDS = 8  # That are read in one step.
 
 
@@ -70,8 +65,7 @@ class Batches:
 
     def forward_seen(self, inputs: Inputs) -> None:
         launched, is_due = self._state.trace.launched, False
-        if self._clock.has_moved(launched):
-            moment = self._clock.tick(launched)
+        if self._clock.has_moved(launched) and (moment := self._clock.tick(launched)):
             self._number, is_due = moment.number, moment.turn(_PERIOD) is not None
         if self._series is None and (is_due or self._is_first):
             length, self._is_first = _FIRST_STEPS if self._is_first else _STEPS, False
@@ -131,10 +125,12 @@ def _read_digests(tensors: Sequence[torch.Tensor]) -> Reading:
     return read_memory_digests(spans)
 
 
-def _read_gradient(value: torch.Tensor) -> tuple[Reading, str]:
-    if (gradient := readable(value)) is None:
-        return b"", ""
-    return read_spread_runs(gradient), dtype_name(gradient.dtype)
+def _read_gradient(value: torch.Tensor) -> Sums:
+    """Sums and not samples, because most of an embedding's gradient is zero."""
+    gradient = readable(value)
+    if gradient is None or not can_sum(gradient):
+        return Sums(())
+    return Sums(as_flat(gradient).chunk(_GRADIENT_SUMS))
 
 
 def _random_state(device: torch.device) -> int:
@@ -143,20 +139,18 @@ def _random_state(device: torch.device) -> int:
     return xxh3_64_intdigest(as_bytes(state))
 
 
-def _value_of(
-    series: _Series, collectives: int, gradient: tuple[Reading, str], is_model_parallel: bool
-) -> Any:
+def _value_of(series: _Series, collectives: int, gradient: Sums, is_model_parallel: bool) -> Any:
     steps = [[peek(reading) for reading in forwards] for forwards in series.steps]
-    if (runs := peek(gradient[0])) is None or any(None in forwards for forwards in steps):
+    if (sums := gradient.numbers()) is None or any(None in forwards for forwards in steps):
         return LATER
     digests = tuple(xxh3_64_intdigest(b"".join(filter(None, forwards))) for forwards in steps)
     before, after = series.random_states
     return same_batch.Batches(
         collectives,
-        (digests, hash(tuple(series.plain))),
+        digests,
+        hash(tuple(series.plain)),
         series.is_all,
         is_model_parallel,
         after if after != before else 0,
-        runs,
-        gradient[1],
+        sums,
     )[:]

@@ -65,11 +65,12 @@ def _settings(facts: Mapping[int, Facts]) -> Cause | None:
 
 
 def _table_of(facts: Facts) -> dict[tuple[Any, ...], Any]:
-    table: dict[tuple[Any, ...], Any] = {}
-    for optimizer, (rates, others) in enumerate(facts.settings):
-        table |= {("lr", optimizer, group): rate for group, rate in enumerate(rates)}
-        table |= {(name, optimizer): value for name, value in others.items()}
-    return table
+    return {
+        (name, optimizer, group): value
+        for optimizer, groups in enumerate(facts.settings)
+        for group, settings in enumerate(groups)
+        for name, value in settings.items()
+    }
 
 
 def _is_close(value: Any, other: Any) -> bool:

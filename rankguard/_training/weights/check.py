@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from rankguard._exchange import budget
 from rankguard._exchange.check import LATER, Check, Later, Skip, Value, Values, summary_of, value_of
 from rankguard._model.site import Site
 from rankguard._record.values import RUN_BYTES
+from rankguard._training.job import this_process
 from rankguard._training.weights import sample
 from rankguard._training.weights.compare import Difference, compare_samples
 
@@ -21,6 +23,14 @@ _EQUAL = Difference()
 _FETCH_BYTES = 3 * budget.SECONDS_PER_MESSAGE / budget.SECONDS_PER_BYTE + MOST_SWEPT * (
     sample.RUNS_IN_A_SWEEP * RUN_BYTES + 8
 )
+
+
+class Exchange(enum.Enum):
+    """What the program has sent by itself since the sample before, judging by its size."""
+
+    NONE = enum.auto()
+    PERHAPS = enum.auto()  # Some of the weights, or else metrics.
+    WEIGHTS = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +47,7 @@ class Sample:
     on_outcome: Callable[[], None]
     total: int = 0  # The parameters of which these are some.
     is_exact: bool = False  # The ranks' gradients came from one reduction, so not a bit may differ.
-    # Since the sample before, the program has sent enough to average many of these weights.
-    follows_an_exchange: bool = False
+    exchange: Exchange = Exchange.NONE
     notes: Mapping[str, str] = field(default_factory=dict)  # By name, as `Parameters` gives them.
     outcome: Difference | Skip | None = None
 
@@ -54,7 +63,7 @@ class WeightsCheck(Check[Sample]):
             return LATER
         if in_full:
             parts = probes[:], sweep and sweep[:]
-            value = sample.Value(event.collectives, *parts, event.facts[:], sample.this_process())
+            value = sample.Value(event.collectives, *parts, event.facts[:], this_process())
             return value_of(value[:])
         weights = [b"%d %d" % (event.collectives, probes.layout), probes.runs]
         if sweep:

@@ -37,6 +37,7 @@ class Gap(NamedTuple):
     values: int  # How many of its sampled values differ.
     is_beyond_rounding: bool
     minority: int  # An index into `Difference.minorities`.
+    width: float = 0.0  # The sum of the sampled values' gaps.
     gradient_differs: bool = False
     state_differs: bool = False
 
@@ -131,9 +132,8 @@ class _Parts:
             return Gap(index, 0.0, len(runs), True, minority)
         # A bias near zero may differ by much of itself, and yet by nothing that matters.
         is_beyond = widest > _ROUNDING.get(dtype, _USUAL_ROUNDING) * max(largest, typical)
-        return Gap(
-            index, widest and widest / (largest or widest), len(spreads), is_beyond, minority
-        )
+        size = widest and widest / (largest or widest)
+        return Gap(index, size, len(spreads), is_beyond, minority, sum(spreads))
 
     def _minority(self, teams: list[list[int]]) -> int:
         largest = max(teams, key=len)

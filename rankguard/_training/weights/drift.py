@@ -24,7 +24,7 @@ from rankguard._record.group import GroupState
 from rankguard._report.ledger import WEIGHT_SAMPLES, WEIGHTS
 from rankguard._report.reporter import reporter
 from rankguard._training.weights import message
-from rankguard._training.weights.check import Sample, WeightsCheck
+from rankguard._training.weights.check import Exchange, Sample, WeightsCheck
 from rankguard._training.weights.compare import Difference, Gap
 from rankguard._training.weights.parting import Parting
 from rankguard._training.weights.trust import Trust
@@ -32,6 +32,7 @@ from rankguard._training.weights.trust import Trust
 LONGEST_LOCAL_PHASE = 1000  # Steps.
 _STEPS_BEFORE_NOTICE = 16
 _LONGEST_WAIT_FOR_A_SWEEP = 24
+_NARROWER = 0.7
 
 
 class Drift:
@@ -49,6 +50,7 @@ class Drift:
         # By name: the latest step at which a parameter's sampled values were equal, and all were.
         self._sampled_equal_at: dict[str, int] = {}
         self._equal_at: dict[str, int] = {}
+        self._widths: dict[str, float] = {}  # The probes' gaps, at the latest sample.
         self._met_at = 0  # The step at which the ranks last met, in the sense of rule 3.
         self._longest_local_phase = 0  # Of those that have ended.
         self._has_given_notice = self._notice_stands = False
@@ -63,7 +65,7 @@ class Drift:
         with self._lock:
             while self._open and (outcome := self._open[0].outcome) is not None:
                 sample = self._open.popleft()
-                if sample.follows_an_exchange:
+                if self._has_averaged(sample, outcome):
                     self._meet(sample.step)
                 if isinstance(outcome, Skip):
                     reason = self._take_skip(sample, outcome)
@@ -87,6 +89,17 @@ class Drift:
                     self._report(parting)
             elif parting.since is not None:
                 self._report(parting)
+
+    def _has_averaged(self, sample: Sample, outcome: Difference | Skip) -> bool:
+        """Whether the ranks have just averaged their weights, if only in part."""
+        before = self._widths
+        gaps = [] if isinstance(outcome, Skip) else [Gap(*gap) for gap in outcome.probes]
+        self._widths = {sample.probes.names[gap.index]: gap.width for gap in gaps}
+        if sample.exchange is not Exchange.PERHAPS:
+            return sample.exchange is Exchange.WEIGHTS
+        if isinstance(outcome, Skip) or not before:
+            return True  # We cannot tell.
+        return any(self._widths.get(name, 0) < _NARROWER * width for name, width in before.items())
 
     def _take_skip(self, sample: Sample, skip: Skip) -> str | None:
         if skip.is_final:

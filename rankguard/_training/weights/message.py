@@ -162,12 +162,15 @@ def _from_values(parting: Parting, owner: str | None) -> tuple[str, str]:
             "The optimizer's state differs, so equal gradients give different updates.",
             "Restore or reset the optimizer on every rank alike. `Join` does not send that state.",
         )
-    if len(gaps) <= 2 and len(gaps) < parting.compared:
+    is_local = len(gaps) <= 2 and len(gaps) < parting.compared
+    if is_local and sum(gap.values for gap in gaps) <= 1:
         return (
             "Nothing in the training step explains it: one rank's memory changed.",
             "Unless the program writes to these weights, suspect that rank's hardware.",
         )
     return (
-        "Nothing in the training step explains it: the weights were written to between two steps.",
-        "Look for code that changes them on some ranks only, or with each rank's own values.",
+        "Nothing in the training step explains it: the weights were written to between two steps,"
+        " or their gradients were in one step.",
+        "Look for code that changes them on some ranks only, or with each rank's own values."
+        + (" If there is none, suspect that rank's hardware." if is_local else ""),
     )

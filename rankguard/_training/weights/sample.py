@@ -7,8 +7,6 @@ have a *sweep*: a digest of every bit of many parameters, which finds a single f
 
 from __future__ import annotations
 
-import os
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,8 +37,7 @@ class Facts(NamedTuple):
     was_averaged: bool | None = None  # None if there was no such step.
     forwards: int = 0  # Through the wrapper, with gradients.
     reducing_forwards: int = 0  # Of those, the ones outside `no_sync`.
-    # For each optimizer that stepped: its groups' learning rates, and its other settings.
-    settings: tuple[tuple[tuple[float | None, ...], dict[str, Any]], ...] = ()
+    settings: tuple[list[dict[str, Any]], ...] = ()  # Of each optimizer that stepped, by group.
     load: tuple[int, str] | None = None  # The step and the line of the latest `load_state_dict`.
 
 
@@ -122,7 +119,3 @@ def read_probes(names: Sequence[str], parameters: Sequence[Any], known: Any) -> 
     if any(dtype_name(each.dtype) != dtype for each, dtype in zip(found, dtypes, strict=True)):
         layout, dtypes = layout_of(found)
     return Readings(names, layout, dtypes, read_runs(found, found[0]))
-
-
-def this_process() -> str:
-    return f"{socket.gethostname()}, pid {os.getpid()}"

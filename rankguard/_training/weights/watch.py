@@ -12,6 +12,7 @@ from rankguard._exchange.channel import Channel
 from rankguard._hooks.backward import context_of_call
 from rankguard._hooks.frameworks.dtensor import local_of
 from rankguard._hooks.frameworks.wrapper import Finder, Parameters, Wrapper
+from rankguard._logging.internal_errors import log_internal_error, reason_for
 from rankguard._model import reasons
 from rankguard._model.call import Unreadable
 from rankguard._model.site import Site
@@ -22,7 +23,7 @@ from rankguard._training.job import count_skip
 from rankguard._training.readings import readable
 from rankguard._training.traffic import Traffic
 from rankguard._training.weights import sample
-from rankguard._training.weights.check import MOST_SWEPT, Sample
+from rankguard._training.weights.check import MOST_SWEPT, Exchange, Sample
 from rankguard._training.weights.drift import Drift
 from rankguard._training.weights.trust import Trust
 
@@ -32,9 +33,9 @@ _PROBES = 4
 _FIRST_STEPS, _EARLY_STEPS, _EARLY_PERIOD, _PERIOD = 3, 64, 3, 12
 # A large model has longer periods: by the sweeps that it takes, or by its size, up to a limit.
 _BYTES_FOR_A_PERIOD, _MOST_PERIODS = 16 << 20, 8
-_FEWEST_WEIGHTS = 8  # Fewer numbers than this are taken for metrics.
-_MOST_OPTIMIZERS, _MOST_GROUPS = 4, 64  # Whose settings are kept.
-_SETTINGS = "weight_decay", "momentum", "betas", "eps"
+_MOST_METRICS = 1 << 16
+_MOST_OPTIMIZERS, _MOST_GROUPS = 4, 16  # Whose settings are kept.
+_SETTINGS = "lr", "weight_decay", "momentum", "betas", "eps"
 
 
 @dataclass
@@ -138,7 +139,9 @@ class Watch:
         return reductions.by_ddp + reductions.by_fsdp
 
     def _sample(self, last: _Step, optimizer: Any, step: int, site: Site) -> None:
-        moment = self._clock.tick(self.state.trace.launched)
+        if (moment := self._clock.tick(self.state.trace.launched)) is None:
+            count_skip(WEIGHT_SAMPLES, reasons.OTHER_MOMENT)
+            return
         turn = self._turn_at(moment)
         sent = self._traffic.elements_sent - self._elements_sent
         self._elements_sent += sent
@@ -147,9 +150,12 @@ class Watch:
             sweep = None if turn is None else self._sweep(turn, optimizer)
             parameters = [find() for find in self._probes.values()]
             probes = sample.read_probes(list(self._probes), parameters, self._probe_layout)
-        except Unreadable as unreadable:
-            count_skip(WEIGHT_SAMPLES if turn is None else WEIGHTS, unreadable.reason)
+        except Exception as error:
+            reason = error.reason if isinstance(error, Unreadable) else reason_for(error)
+            count_skip(WEIGHT_SAMPLES if turn is None else WEIGHTS, reason)
             self._channel.reached = moment.number
+            if not isinstance(error, Unreadable):
+                log_internal_error(error)
             return
         happened = last.was_averaged, last.forwards, last.reducing_forwards, tuple(last.settings)
         facts = sample.Facts(moment.previous, *happened, self.load)
@@ -160,7 +166,7 @@ class Watch:
             self._notes,
             self._is_data_parallel(),
         )
-        taken.follows_an_exchange = 8 * sent >= max(self._trainable_elements, _FEWEST_WEIGHTS * 8)
+        taken.exchange = _exchange_of(sent, max(self._trainable_elements, 1))
         self.drift.add(moment.number, taken)
 
     def _turn_at(self, moment: Moment) -> int | None:
@@ -205,6 +211,13 @@ class Watch:
         return sample.read_sweep(swept, optimizer)
 
 
+def _exchange_of(sent: int, weights: int) -> Exchange:
+    """A small model may have fewer weights than its metrics have numbers."""
+    if sent >= weights and (weights >= _MOST_METRICS or sent % weights == 0):
+        return Exchange.WEIGHTS
+    return Exchange.PERHAPS if 8 * sent >= weights and sent > 1 else Exchange.NONE
+
+
 def _spread(items: Sequence[Any], count: int) -> Sequence[Any]:
     """The first, the last, and some evenly between."""
     if len(items) <= count:
@@ -219,17 +232,14 @@ def _readable(named: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any, Any]
     return [each for each in tensors if each[2].device == tensors[-1][2].device]
 
 
-def _settings_of(optimizer: Any) -> tuple[tuple[float | None, ...], dict[str, Any]]:
-    groups = optimizer.param_groups[:_MOST_GROUPS]
-    rates = tuple([_plain(group.get("lr")) for group in groups])
-    first = groups[0] if groups else {}
-    others = {name: _plain(first[name]) for name in _SETTINGS if name in first}
-    return rates, others
+def _settings_of(optimizer: Any) -> list[dict[str, Any]]:
+    groups = _spread(optimizer.param_groups, _MOST_GROUPS)
+    return [{name: _plain(group[name]) for name in _SETTINGS if name in group} for group in groups]
 
 
 def _plain(value: Any) -> Any:
     """None for a tensor on a device, since to read it would wait for the device."""
-    if type(value) is float or isinstance(value, numbers.Real):
+    if type(value) in (float, int) or isinstance(value, numbers.Real):
         return float(value)
     if type(value) in (tuple, list):
         return tuple(map(_plain, value[:4]))
