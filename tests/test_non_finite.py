@@ -191,6 +191,26 @@ def test_a_gradient_that_is_read_in_stripes():
     assert origin(program, 2)[:2] == (2, (1,))
 
 
+@needs_fsdp
+def test_a_nan_from_a_middle_layer_among_many_reductions():
+    def program(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        def spoil(layer, inputs, output):
+            if (len(steps), rank) == (4, 1):
+                output.register_hook(lambda gradient: gradient * torch.nan)
+
+        torch.manual_seed(0)
+        steps, model = [], nn.Sequential(*[nn.LayerNorm(8) for _ in range(40)])
+        model[21].register_forward_hook(spoil)
+        mesh = dist.init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        steps.extend(steps_of(model, sgd(model), 8))
+
+    assert origin(program, 2)[:2] == (4, (1,))
+
+
 def test_a_divergence_on_all_ranks_blames_none():
     def program(rank):
         optimizer = sgd(model := ddp())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,7 @@ from rankguard._model import reasons
 from rankguard._model.call import Call, LayOut
 from rankguard._model.context import unguarded
 from rankguard._model.finding import Problem
-from rankguard._model.site import Site
+from rankguard._model.site import UNKNOWN_SITE, Site
 from rankguard._model.taps import backward_taps
 from rankguard._record.group import GroupState
 from rankguard._report.ledger import BATCHES, WEIGHTS
@@ -35,7 +36,7 @@ from rankguard._training.data.positions import Positions
 from rankguard._training.job import Job, count_skip
 from rankguard._training.non_finite.watch import NonFinite
 from rankguard._training.steps import Steps
-from rankguard._training.traffic import Traffic
+from rankguard._training.traffic import Traffic, is_of_interest
 from rankguard._training.weights.replicas import Replicas
 
 
@@ -51,6 +52,7 @@ class _Checks:
         self.batches: dict[GroupState, Batches] = {}
         self.positions: dict[GroupState, Positions] = {}
         self.data_groups: WeakKeyDictionary[Wrapper, list[GroupState]] = WeakKeyDictionary()
+        self.step_site = UNKNOWN_SITE
         self.has_stepped = self.has_run_a_wrapper = False
 
     def _warn_of_epoch(self, problem: Problem, site: Site) -> None:
@@ -73,7 +75,7 @@ class TrainingGuard:
         self._samplers.install(patches)
         patches.wrap(DataLoader, "__iter__", self._loading)
         backward_taps.append(self._backward_starting)
-        patches.on_undo(lambda: backward_taps.remove(self._backward_starting))
+        patches.on_undo(partial(backward_taps.remove, self._backward_starting))
 
     def forked(self) -> None:
         self._steps, self._checks, self.is_training = Steps(), None, False
@@ -118,14 +120,16 @@ class TrainingGuard:
         self, call: Call, state: GroupState, tensors: LayOut | Sequence[torch.Tensor]
     ) -> None:
         checks = self._checks
-        if checks is None or state.backend is None or state.group.size == 1 or unguarded.get():
+        if checks is None or not is_of_interest(call):
+            return
+        if state.backend is None or state.group.size == 1 or unguarded.get():
             return
         with log_internal_errors, no_torch_modes():
             gradients = checks.traffic.gradients_in(call, state, tensors)
             if not gradients or capturing_anywhere(call.device_type):
                 return
             if not checks.non_finite.history.is_done:
-                checks.non_finite.see_gradients(gradients)
+                checks.non_finite.see_gradients(gradients, state)
             if (batches := checks.batches.get(state)) is not None:
                 batches.reduction_starting(gradients, checks.traffic.is_model_parallel)
             if state not in checks.positions:
@@ -142,13 +146,13 @@ class TrainingGuard:
 
     def step_starting(self, optimizer: Any) -> None:
         if checks := self._start():
-            checks.has_stepped = True
+            checks.has_stepped, checks.step_site = True, find_site()
             with no_torch_modes():
                 if capturing_anywhere(_device_type_of(optimizer)):
                     count_skip(WEIGHTS, reasons.GRAPH_CAPTURE)
                 else:
                     checks.non_finite.choose_probes(optimizer)
-                    checks.replicas.step_starting(optimizer, self._steps.taken, find_site())
+                    checks.replicas.step_starting(optimizer, self._steps.taken, checks.step_site)
 
     def step_ended(self, optimizer: Any) -> None:
         try:
@@ -182,7 +186,7 @@ class TrainingGuard:
             checks.replicas.step_ended(optimizer)
             world = checks.job.checked_state(None, device_type)
             if world is not None and not checks.non_finite.history.is_done:
-                checks.non_finite.step_ended(optimizer, world, self._steps.taken, find_site())
+                checks.non_finite.step_ended(optimizer, world, self._steps.taken, checks.step_site)
         checks.traffic.step_ended()
         checks.loaders.step_ended(optimizer)
 

@@ -21,6 +21,7 @@ from rankguard._model.call import (
     LayOut,
     tensors_of,
 )
+from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 
 _REDUCTIONS = ALL_REDUCE, REDUCE_SCATTER, REDUCE
@@ -74,9 +75,7 @@ class Traffic:
     ) -> Sequence[torch.Tensor]:
         """Take note of a call before its launch. Returns its inputs if they may be gradients."""
         site, pattern = call.site, call.route.pattern
-        is_wrappers = site.by_ddp or site.owner in ("DDP", "FSDP")
-        if pattern in (BARRIER, MONITORED_BARRIER) or site.shadows:
-            return ()
+        is_wrappers = _is_wrappers(site)
         is_metric = pattern is ALL_REDUCE and _elements_in(tensors) <= 1
         # A loss may gather features from all ranks, for a classifier of which each has a part.
         is_for_the_loss = self._awaits_backward and pattern.has_slots
@@ -103,6 +102,18 @@ class Traffic:
         else:
             reductions.elements += elements
         return inputs
+
+
+def is_of_interest(call: Call) -> bool:
+    """A quick test. Most of the calls in a step are a wrapper's own gathers."""
+    site, pattern = call.site, call.route.pattern
+    if site.shadows or pattern in (BARRIER, MONITORED_BARRIER):
+        return False
+    return pattern in _REDUCTIONS or not _is_wrappers(site)
+
+
+def _is_wrappers(site: Site) -> bool:
+    return site.by_ddp or site.owner in ("DDP", "FSDP")
 
 
 def _elements_in(tensors: LayOut | Sequence[torch.Tensor]) -> int:

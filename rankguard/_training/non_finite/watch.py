@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +22,10 @@ from rankguard._training.readings import Sums, can_sum, readable
 
 _MOST_SUMS = 1024  # In one step, of gradients and of inputs.
 # A gradient above this size is read in stripes, one part in eight. A NaN nearly always fills rows.
-_WHOLE_ELEMENTS, _STRIPES = 1 << 20, 256
+_WHOLE_ELEMENTS, _STRIPES = 1 << 18, 256
+# Of a group's reductions in one step, this many are read at each end, and one in so many between.
+# A NaN from the loss is in all of them, and one from a layer in all that come later.
+_REDUCTIONS = 8
 _PROBE_ELEMENTS, _STEPS_WITH_ONE_CHOICE = 4096, 64
 
 
@@ -53,6 +56,8 @@ class NonFinite:
         self._inputs_with_gradients = 0  # The first so many have been followed by a backward pass.
         self._gradients: list[Sums] = []
         self._undelivered: deque[Sums] = deque(maxlen=_MOST_SUMS)  # Of earlier steps' gradients.
+        self._reductions: Counter[GroupState] = Counter()
+        self._reductions_before: Counter[GroupState] = Counter()  # In the step before.
         self._was_zeroed = False
         self._probes = WeakIdKeyDictionary()  # By optimizer.
         self._full_looks = self._steps_since_full_look = 0
@@ -73,11 +78,15 @@ class NonFinite:
             probes = [p for optimizer, each in self._probes.items() for p in each.of(optimizer)]
             if self._was_zeroed or (probes and all(each.grad is None for each in probes)):
                 del self._inputs[: self._inputs_with_gradients]
-                self._gradients = []
+                self._gradients, self._reductions = [], Counter()
         self._inputs_with_gradients, self._was_zeroed = len(self._inputs), False
 
-    def see_gradients(self, tensors: Sequence[torch.Tensor]) -> None:
+    def see_gradients(self, tensors: Sequence[torch.Tensor], state: GroupState) -> None:
         """Before their reduction."""
+        place = self._reductions[state] = self._reductions[state] + 1
+        is_at_an_end = not _REDUCTIONS < place <= self._reductions_before[state] - _REDUCTIONS
+        if place % _REDUCTIONS and not is_at_an_end:
+            return
         dense = [each for each in map(readable, tensors) if each is not None and can_sum(each)]
         if dense and len(self._gradients) < _MOST_SUMS:
             with contextlib.suppress(Unreadable):
@@ -95,6 +104,10 @@ class NonFinite:
         inputs = read if read and len(read) == len(self._inputs) else None
         gradients, self._gradients = self._gradients, []
         self._inputs, self._inputs_with_gradients = [], 0
+        self._reductions_before, self._reductions = (
+            self._reductions or self._reductions_before,
+            Counter(),
+        )
         if getattr(optimizer, "found_inf", None) is not None:
             gradients = []  # A fused optimizer skips the step by itself, for the scaler.
         moment, channel = self._clock.tick(state.trace.launched), state.channels.get("non-finite")
@@ -128,6 +141,8 @@ class NonFinite:
         if is_full:  # A parameter that no gradient reaches may never have been initialized.
             every = (each for group in optimizer.param_groups for each in group["params"])
             chosen += [each for each in every if each.grad is not None]
+        elif chosen:
+            chosen = [chosen[probes.steps_left % len(chosen)]]
         found = [each for each in map(readable, chosen) if each is not None and can_sum(each)]
         found = [each for each in found if each.device == found[0].device]
         return found if is_full else [_end_of(each) for each in found]

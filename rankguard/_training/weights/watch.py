@@ -32,7 +32,7 @@ _PROBES = 4
 # at a steady rate: drifts begin late. The periods are multiples, so that all ranks share the rarer.
 _FIRST_STEPS, _EARLY_STEPS, _EARLY_PERIOD, _PERIOD = 3, 64, 3, 12
 # A large model has longer periods: by the sweeps that it takes, or by its size, up to a limit.
-_BYTES_FOR_A_PERIOD, _MOST_PERIODS = 16 << 20, 8
+_BYTES_FOR_A_PERIOD, _MOST_PERIODS = 4 << 20, 8
 _MOST_METRICS = 1 << 16
 _MOST_OPTIMIZERS, _MOST_GROUPS = 4, 16  # Whose settings are kept.
 _SETTINGS = "lr", "weight_decay", "momentum", "betas", "eps"
