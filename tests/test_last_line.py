@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main
+from rankguard._record import downloads
 from tests import routes
-from tests.jobs import report_on, run_job
+from tests.jobs import ACCELERATOR_PATH, report_on, run_job
 from tests.training import Net, ddp, sgd, steps_of, train
 
 
@@ -122,3 +123,23 @@ def test_the_step_is_none_without_an_optimizer_and_goes_on_with_the_next_one():
         mislabelled(rank)
 
     assert [finding.step for finding in run_job(program)[0].findings] == [None, 0, 5]
+
+
+def test_stats_does_not_wait_for_samples_that_a_device_has_yet_to_deliver():
+    def program(rank):
+        train(model := ddp(), steps=4)
+        dist.barrier(), rankguard.flush()
+        held = []
+        downloads.start_copy = lambda host, words: held.append((host, words))
+        train(model, sgd(model, lr=0.1 + rank), steps=4)
+        dist.barrier()
+        pending = rankguard.stats().not_compared["check still pending"], rankguard.findings()
+        dist.barrier()
+        for host, words in held:
+            host.copy_(words)
+        dist.barrier()
+        return pending
+
+    for rank in run_job(program, env=ACCELERATOR_PATH):
+        pending, findings = rank.value
+        assert (pending >= 4, findings, rank.kinds) == (True, [], ["replica_mismatch"])

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+import time
 
 import pytest
 import torch
@@ -156,6 +157,16 @@ def test_a_bypass_is_a_notice_at_first_and_a_finding_after_a_thousand_steps():
     notice, mark, finding, *_ = ranks[0].stderr.splitlines()
     assert (CAUSES["bypass"] in notice, "local SGD" in notice) == (True, True)
     assert (mark, finding.split()[1]) == ("32 steps are done", "replica_mismatch")
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_bypass_is_found_though_one_rank_has_finished_before_the_other_begins(late):
+    def program(rank):
+        optimizer = sgd(model := ddp())
+        time.sleep(0.5 * (rank == late))
+        train(model.module, optimizer, steps=10)
+
+    assert drift(program, "bypass").step == 1
 
 
 def test_a_bypass_is_not_excused_by_metrics_that_are_as_large_as_the_model():

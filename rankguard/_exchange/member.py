@@ -100,10 +100,15 @@ class Member:
     def awaits_a_fetch(self) -> bool:
         """Whether a number that all have reached is open because its summaries did not pass."""
         size, decided = len(self.channel.ranks), self.channel.decided
-        return any(
-            each.check.bytes_to_fetch(size) and next(iter(each.open), math.inf) <= decided
-            for each in self._events.values()
-        )
+        for events in self._events.values():
+            oldest = next(iter(events.open), decided + 1)
+            # A value that this rank has yet to read is waiting for its device, and not for a fetch.
+            is_unread = oldest in events.unsent and (
+                events.check.read(events.open[oldest], False) is LATER
+            )
+            if oldest <= decided and events.check.bytes_to_fetch(size) and not is_unread:
+                return True
+        return False
 
     def post(self, is_waiting: bool = False, request: int = 0, reply_through: int = 0) -> int:
         """Send what the collector lacks. Returns about how many bytes that costs the store.

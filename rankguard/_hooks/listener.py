@@ -100,7 +100,8 @@ class TrainingListener(Protocol):
 
     def step_ended(self, optimizer: Any) -> None: ...
 
-    def wrapped(self, wrapper: Wrapper) -> None: ...
+    def wrapped(self, wrapper: Wrapper) -> None:
+        """It need not be told of a wrapper that cannot train without its forward pass."""
 
     def forward_seen(self, wrapper: Wrapper, inputs: Any) -> None:
         """`inputs` holds its arguments, on the device to which the wrapper has moved them."""

@@ -218,6 +218,8 @@ class Lifecycle:
             if job.audit is not None and not job_goes_on and _has_failed_unseen(job):
                 job.audit.explain_failure()
         with log_internal_errors:
+            self._calls.training.job_ending()
+        with log_internal_errors:
             if job.audit is not None:
                 job.audit.stop(job.states(), job_goes_on, job.hosts_store)
         with log_internal_errors:

@@ -78,9 +78,14 @@ class Settlement:
                 wait.requests[calls] = calls.request(last)
         # Of the calls, only those in `records` are waited for: another may never complete.
         others = (member for member in wait.requests if member is not group.roles.calls)
-        if wait.records or any(member.awaits_a_fetch for member in others):
+        if wait.records or any(map(self._has_more_to_hear, others)):
             return False
         return all(member.is_served(request) for member, request in wait.requests.items())
+
+    def _has_more_to_hear(self, member: Member) -> bool:
+        """A rank that leaves waits for late ranks on the channels that it has ended."""
+        end = member.channel.end if self.scope is Scope.COLLECTED else None
+        return member.awaits_a_fetch or (end is not None and member.has_open(end[0]))
 
     def _covers(self, record: Record) -> bool:
         if self.scope is Scope.LAUNCHED:

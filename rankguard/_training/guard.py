@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,6 +24,7 @@ from rankguard._model.context import unguarded
 from rankguard._model.finding import Problem
 from rankguard._model.site import UNKNOWN_SITE, Site
 from rankguard._model.taps import backward_taps
+from rankguard._record.downloads import finish_downloads
 from rankguard._record.group import GroupState
 from rankguard._report.ledger import BATCHES, WEIGHTS
 from rankguard._report.reporter import reporter
@@ -38,6 +39,10 @@ from rankguard._training.non_finite.watch import NonFinite
 from rankguard._training.steps import Steps
 from rankguard._training.traffic import Traffic, is_of_interest
 from rankguard._training.weights.replicas import Replicas
+
+T = TypeVar("T")
+
+_LAST_STEPS_SECONDS = 1.0
 
 
 class _Checks:
@@ -99,7 +104,7 @@ class TrainingGuard:
     def forward_seen(self, wrapper: Wrapper, arguments: Any) -> None:
         if not (torch.is_grad_enabled() and (checks := self._start())):
             return
-        if wrapper not in checks.data_groups:  # It was made before this job was checked.
+        if wrapper not in checks.data_groups:
             self.wrapped(wrapper)
         checks.has_run_a_wrapper = True
         checks.traffic.forward_seen()
@@ -113,7 +118,7 @@ class TrainingGuard:
             for state in checks.data_groups[wrapper]:
                 if state.backend is not None:
                     if state not in checks.batches:
-                        checks.batches[state] = Batches(state)
+                        checks.batches = _of_live_groups(checks.batches) | {state: Batches(state)}
                     checks.batches[state].forward_seen(inputs)
 
     def call_starting(
@@ -133,7 +138,7 @@ class TrainingGuard:
             if (batches := checks.batches.get(state)) is not None:
                 batches.reduction_starting(gradients, checks.traffic.is_model_parallel)
             if state not in checks.positions:
-                checks.positions[state] = Positions(state)
+                checks.positions = _of_live_groups(checks.positions) | {state: Positions(state)}
             checks.positions[state].reduction_starting(checks.loaders.position, self._steps.taken)
 
     def gradients_zeroed(self) -> None:
@@ -166,6 +171,12 @@ class TrainingGuard:
         """Make the findings that only wait for more detail."""
         if self._checks is not None:
             self._checks.replicas.conclude(is_the_end=False)
+
+    def job_ending(self) -> None:
+        """Before the last verdicts are asked for."""
+        if self._checks is not None:
+            finish_downloads(_LAST_STEPS_SECONDS)  # The last steps' samples may be on a device.
+            self._checks.replicas.job_ending()
 
     def job_ended(self, job_goes_on: bool) -> None:
         """After the last verdicts have come."""
@@ -210,6 +221,10 @@ class TrainingGuard:
                 checks.traffic.backward_starting()
                 checks.loaders.backward_starting()
                 checks.non_finite.backward_starting()
+
+
+def _of_live_groups(by_group: dict[GroupState, T]) -> dict[GroupState, T]:
+    return {state: each for state, each in by_group.items() if state.backend is not None}
 
 
 def _device_type_of(optimizer: Any) -> str:

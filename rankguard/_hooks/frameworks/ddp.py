@@ -26,7 +26,7 @@ def install(patches: Patches, listener: TrainingListener) -> None:
 
     def forward(inputs: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         if ddp not in wrappers:  # It was unpickled, or made before the guard was switched on.
-            made(None, ddp)
+            wrappers[ddp] = _DDP(ddp)
         listener.forward_seen(wrappers[ddp], inputs)
 
     patches.observe(DistributedDataParallel, "__init__", made)

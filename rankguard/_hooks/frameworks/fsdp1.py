@@ -22,7 +22,6 @@ def install(patches: Patches, listener: TrainingListener) -> None:
             return
         if root not in wrappers:
             wrappers[root] = _FSDP1(root)
-            listener.wrapped(wrappers[root])
         listener.forward_seen(wrappers[root], inputs)
 
     patches.when_imported(

@@ -21,7 +21,6 @@ def install(patches: Patches, listener: TrainingListener) -> None:
             return
         if state not in wrappers:
             wrappers[state] = _FSDP2(state)
-            listener.wrapped(wrappers[state])
         listener.forward_seen(wrappers[state], inputs)
 
     patches.when_imported(

@@ -97,7 +97,7 @@ class Batches:
         read = partial(_value_of, series, self._state.trace.launched, gradient, is_model_parallel)
         place = "forward", series.site
         evidence = Evidence(same_batch.COMPARISON, read, same_batch.problem, *place)
-        evidence.context = series.context
+        evidence.context, evidence.is_coming, evidence.expires = series.context, False, True
         evidence.submit(self._channel, series.number)
         self._series, self._channel.reached = None, self._number
 

@@ -107,9 +107,6 @@ class NonFiniteCheck(Check[Step]):
             return Skip(reasons.NO_VALUE)
         return sighting if sighting is LATER else value_of(sighting[:])
 
-    def is_coming(self, event: Step) -> bool:
-        return True
-
     def expires(self, event: Step) -> bool:
         return True  # Some of the world's ranks may never train.
 

@@ -70,8 +70,8 @@ class WeightsCheck(Check[Sample]):
             weights += [b"%d" % sweep.layout, sweep.digests or _weight_runs(sweep)]
         return summary_of(xxh3_64_intdigest(b"".join(weights)))
 
-    def is_coming(self, event: Sample) -> bool:
-        return True
+    def expires(self, event: Sample) -> bool:
+        return True  # Another rank may have stopped training.
 
     def bytes_to_fetch(self, size: int) -> float:
         return size * _FETCH_BYTES

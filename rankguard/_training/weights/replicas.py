@@ -123,6 +123,11 @@ class Replicas:
                 watch.step_ended()
             self._watch_undeclared(optimizer, plan)  # It may have reduced inside its step.
 
+    def job_ending(self) -> None:
+        """Ranks whose steps need no collective may be far apart. This has the faster ones wait."""
+        for _, watch in list(self._watches.values()):
+            watch.channel.stop(reasons.PEER_HAS_NO_VALUE)
+
     def conclude(self, is_the_end: bool) -> None:
         for _, watch in list(self._watches.values()):
             watch.drift.conclude(is_the_end)
@@ -192,6 +197,10 @@ class Replicas:
 
     def _watch(self, source: Source, state: GroupState) -> Watch:
         """The ranks make their watches in one order, so the nth of a kind has the nth channel."""
+        for key in [key for key in self._watches if key[0].backend is None]:  # Its group has ended.
+            _, ended = self._watches.pop(key)
+            ended.close()
+            self._channels_taken.pop((ended.state, ended.source.owner), None)
         number = self._channels_taken[state, source.owner] % _CHANNELS
         self._channels_taken[state, source.owner] += 1
         name = f"weights {source.owner} {number}"

@@ -72,8 +72,8 @@ class Watch:
         outcomes: Outcomes,
     ) -> None:
         self.source, self.state, self._traffic = source, state, traffic
-        self._channel, self._clock = place
-        self.drift = Drift(source.owner, state, self._channel, source.trust, outcomes)
+        self.channel, self._clock = place
+        self.drift = Drift(source.owner, state, self.channel, source.trust, outcomes)
         self.load: tuple[int, str] | None = None
         self.ids: set[int] = set()  # Of its parameters, at the latest sweep.
         self._step, self._samples, self._is_closed = _Step(), 0, False
@@ -92,7 +92,7 @@ class Watch:
         return not self._is_closed and self.state.backend is not None
 
     def close(self) -> None:
-        """Another watch is taking over its channel."""
+        """Its group has ended, or another watch is taking over its channel."""
         self._is_closed = True
         self.drift.conclude(is_the_end=True)
 
@@ -153,7 +153,7 @@ class Watch:
         except Exception as error:
             reason = error.reason if isinstance(error, Unreadable) else reason_for(error)
             count_skip(WEIGHT_SAMPLES if turn is None else WEIGHTS, reason)
-            self._channel.reached = moment.number
+            self.channel.reached = moment.number
             if not isinstance(error, Unreadable):
                 log_internal_error(error)
             return
@@ -177,12 +177,12 @@ class Watch:
         return moment.turn(period * self._periods)
 
     def _require_a_check(self) -> None:
-        wrapper, end = self.source.wrapper, self._channel.end
+        wrapper, end = self.source.wrapper, self.channel.end
         reason = (
             self.state.trace.refusal
             or (end and end[1].reason)
             or (wrapper and wrapper.owner is not None and wrapper.why_not_now())
-            or (not self._channel.has_room and reasons.OVER_BUDGET)
+            or (not self.channel.has_room and reasons.OVER_BUDGET)
         )
         if reason:
             raise Unreadable(reason)
