@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import logging
 import sys
+import threading
 import time
 
 import pytest
@@ -585,6 +587,28 @@ def test_a_drift_never_raises_and_can_be_ignored():
     ranks = run_job(program, env={"RANKGUARD_IGNORE": "replica_mismatch"})
     assert [(rank.findings, rank.stats.ignored) for rank in ranks] == [([], 1)] * 2
     assert ("agreed" in log_of(ranks), "1 ignored" in log_of(ranks)) == (False, True)
+
+
+def test_a_logging_handler_that_blocks_on_a_drift_does_not_hold_up_the_program():
+    def program(rank):
+        handler, done = logging.Handler(), threading.Event()
+        handler.emit = lambda record: done.wait()
+        logging.getLogger("rankguard").addHandler(handler)
+        train(model := ddp(), sgd(model, lr=0.05 * (1 + rank)), steps=8)
+        rankguard.flush()
+        done.set()
+
+    assert run_job(program, timeout=40)[0].kinds == ["replica_mismatch"]
+
+
+def test_reading_the_stats_at_each_step_does_not_cost_a_finding_its_cause():
+    def program(rank):
+        for step in steps_of(model := ddp(), optimizer := adam(model)):
+            rankguard.stats()
+            if (step, rank) == (PLANTED, 1):
+                optimizer.state.clear()
+
+    drift(program, "state")
 
 
 def test_a_guard_that_is_switched_on_in_the_middle_of_training():

@@ -162,7 +162,6 @@ class Lifecycle:
             if job.audit is not None:
                 through = {s: s.batch_end if batched else s.trace.launched for s in job.states()}
                 job.audit.settle(through, all_checks=not batched)
-            self._calls.training.conclude()
             reporter.callbacks.wait()
 
     def flush(self) -> None:

@@ -32,7 +32,8 @@ from rankguard._training.weights.trust import Trust
 LONGEST_LOCAL_PHASE = 1000  # Steps.
 _STEPS_BEFORE_NOTICE = 16
 _LONGEST_WAIT_FOR_A_SWEEP = 24
-_NARROWER = 0.7
+_NARROWER = 0.7  # A gap that falls to this part of itself in one step has been averaged away.
+_LOCK_SECONDS = 1.0
 
 
 class Drift:
@@ -79,16 +80,23 @@ class Drift:
 
     def conclude(self, is_the_end: bool) -> None:
         """Wait no longer for a sweep. At the end, also not for the ranks to agree again."""
-        with self._lock:
-            if (parting := self._parting) is None or parting.is_reported:
-                return
-            if parting.since is None and is_the_end:
-                parting.accept_stray_values()
-            if parting.may_be_local_sgd:
-                if is_the_end and not self._longest_local_phase:
-                    self._report(parting)
-            elif parting.since is not None:
+        # The audit may hold the lock in a logging handler, or in a call to a frozen store.
+        if not self._lock.acquire(timeout=_LOCK_SECONDS):
+            return
+        try:
+            if self._parting is not None and not self._parting.is_reported:
+                self._conclude(self._parting, is_the_end)
+        finally:
+            self._lock.release()
+
+    def _conclude(self, parting: Parting, is_the_end: bool) -> None:
+        if parting.since is None and is_the_end:
+            parting.accept_stray_values()
+        if parting.may_be_local_sgd:
+            if is_the_end and not self._longest_local_phase:
                 self._report(parting)
+        elif parting.since is not None:
+            self._report(parting)
 
     def _has_averaged(self, sample: Sample, outcome: Difference | Skip) -> bool:
         """Whether the ranks have just averaged their weights, if only in part."""
