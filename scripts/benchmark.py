@@ -266,16 +266,17 @@ def scale(rounds):
         show(f"{world.size:,}", interval, f"{load:.1%}", *delay, byte_size(round(peak)))
 
 
-@part
-def training(rounds):
+def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
-    def sharded(model):
-        mesh = dist.init_device_mesh("cpu", (2,))
-        for module in (*model, model):
-            fully_shard(module, mesh=mesh)
-        return model
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
 
+
+@part
+def training(rounds):
     def program(rank):
         measure("FSDP2", sharded)
         measure("DDP", lambda model: DistributedDataParallel(model, bucket_cap_mb=1))
@@ -313,8 +314,6 @@ def training(rounds):
 @part
 def state(rounds):
     """What the checks of the training state take of a step, timed inside the guard."""
-    from torch.distributed.fsdp import fully_shard
-
     spent = [0.0]
 
     def timed(method):
@@ -330,12 +329,6 @@ def state(rounds):
             torch.nn.TransformerEncoderLayer, width, 4, 4 * width, 0.0, batch_first=True
         )
         return torch.nn.Sequential(*(layer() for _ in range(count)))
-
-    def sharded(model):
-        mesh = dist.init_device_mesh("cpu", (2,))
-        for module in (*model, model):
-            fully_shard(module, mesh=mesh)
-        return model
 
     def measure(name, distribute, count, width, tokens, steps):
         rankguard.enable()

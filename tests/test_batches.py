@@ -18,15 +18,12 @@ from tests.training import (
     fsdp1,
     fsdp2,
     loss_of,
+    one_batch,
     sgd,
     steps_of,
     the_finding,
     train,
 )
-
-
-def one_batch(step):
-    return batch(step, 0)
 
 
 def dataset(length=64):

@@ -37,6 +37,7 @@ from tests.training import (
     fsdp1,
     fsdp2,
     loss_of,
+    one_batch,
     sgd,
     steps_of,
     tensor_parallel,
@@ -45,10 +46,6 @@ from tests.training import (
 
 compared, not_compared = Cases(), Cases()  # By whether the weights are ever compared.
 on_four, sharded = Cases(), Cases()
-
-
-def one_batch(step):
-    return batch(step, 0)
 
 
 @compared

@@ -28,6 +28,11 @@ def batch(step, part=None):
     return torch.randn(4, 8, generator=torch.Generator().manual_seed(1000 * step + part))
 
 
+def one_batch(step):
+    """The same on all ranks."""
+    return batch(step, 0)
+
+
 def loss_of(output):
     return (output.float() - 1).square().mean()
 

@@ -45,6 +45,10 @@ def context_text(context: Mapping[str, object]) -> str:
     return " ".join(pairs)
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def byte_size(count: int) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= scale:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from xxhash import xxh3_64_intdigest
 
-from rankguard._checks.evidence import Comparison, Evidence
+from rankguard._checks.evidence import Comparison, Evidence, count_skip
 from rankguard._checks.misfits import misfit_of, misfit_problem
 from rankguard._checks.mismatches import Mismatch
 from rankguard._exchange.check import Skip
@@ -23,7 +23,6 @@ from rankguard._model.description import ANY_SOURCE, decode_description, ends_of
 from rankguard._model.finding import Problem
 from rankguard._record.group import GroupState
 from rankguard._record.templates import Template
-from rankguard._report.reporter import reporter
 
 
 @dataclass(slots=True)
@@ -66,9 +65,7 @@ def submit_message(
 ) -> None:
     """After the launch. `number` is 0 if the call has none."""
     if sequence.is_unsure or state.trace.refusal or not number:
-        tally = reporter.ledger.tally_of_check(COMPARISON.name)
-        tally.seen += 1
-        tally.skipped[state.trace.refusal or reasons.UNSURE_PARTNER] += 1
+        count_skip(COMPARISON.name, state.trace.refusal or reasons.UNSURE_PARTNER)
         return
     # Several tags share their numbers, and may overtake each other. The nth send and the nth
     # receive are one message if they have one tag, and the earlier ones had the same tags.

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from rankguard._checks.evidence import Comparison, Evidence, ranks_by_value
+from rankguard._base.text import dtype_name
+from rankguard._checks.evidence import Comparison, Evidence, count_skip, minority_of, ranks_by_value
 from rankguard._exchange.check import LATER, Skip
 from rankguard._hooks.backward import is_running_backward
 from rankguard._hooks.devices import capturing_anywhere
@@ -27,8 +28,8 @@ from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.record import Reading, peek
 from rankguard._report.call_table import rank_list, source_of
-from rankguard._training.job import Job, count_skip
-from rankguard._training.readings import dtype_name, numbers_in, read_spread_runs, readable
+from rankguard._training.job import Job
+from rankguard._training.readings import numbers_in, read_spread_runs, readable
 
 _FIRST_CALLS, _PERIOD = 8, 61  # A prime, so that a loop over layers does not always hit the same.
 _MOST_STACKS = 256
@@ -88,9 +89,7 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
     numbers = [abs(number) for each in (first, *others) for number in each if number]
     if not all(_PLAUSIBLE[0] < number < _PLAUSIBLE[1] for number in numbers) and not in_forward:
         return dict.fromkeys(values, Skip(reasons.UNINITIALIZED))
-    largest = max(teams.values(), key=len)
-    culprits = sorted(values.keys() - largest) if 2 * len(largest) > len(values) else []
-    return dict.fromkeys(values, (rank_list(values), tuple(culprits), in_forward))
+    return dict.fromkeys(values, (rank_list(values), minority_of(teams.values()), in_forward))
 
 
 def _problem(result: tuple[str, tuple[int, ...], bool]) -> Problem:

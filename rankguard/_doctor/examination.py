@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rankguard._base.signals import is_interruption
-from rankguard._base.text import first_few, first_line
+from rankguard._base.text import dtype_name, first_few, first_line
 from rankguard._doctor.probes import (
     PROBES,
     WORD_BYTES,
@@ -170,7 +170,7 @@ class _Examination:
         return Failure(
             failing,
             passing or None,
-            str(dtype).removeprefix("torch."),
+            dtype_name(dtype),
             group.global_ranks[witness],
             detail or "the failure did not repeat",
             ranks,

@@ -102,11 +102,11 @@ class Member:
         size, decided = len(self.channel.ranks), self.channel.decided
         for events in self._events.values():
             oldest = next(iter(events.open), decided + 1)
+            if oldest > decided or not events.check.bytes_to_fetch(size):
+                continue
             # A value that this rank has yet to read is waiting for its device, and not for a fetch.
-            is_unread = oldest in events.unsent and (
-                events.check.read(events.open[oldest], False) is LATER
-            )
-            if oldest <= decided and events.check.bytes_to_fetch(size) and not is_unread:
+            is_sent = oldest not in events.unsent
+            if is_sent or events.check.read(events.open[oldest], False) is not LATER:
                 return True
         return False
 

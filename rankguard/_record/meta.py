@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from rankguard._base.text import dtype_name
 from rankguard._model.call import Parts, Shape
 
 _LONGEST_TEXT = 200
@@ -46,7 +47,7 @@ def shortened(text: str) -> str:
 @lru_cache(maxsize=4096)
 def meta_of(dtype: Any, shape: Shape) -> TensorMeta:
     text = "x".join(map(str, shape)) or "scalar"
-    return TensorMeta(math.prod(shape) * dtype.itemsize, str(dtype).removeprefix("torch."), text)
+    return TensorMeta(math.prod(shape) * dtype.itemsize, dtype_name(dtype), text)
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from rankguard._base.text import dtype_name
+
 _CHARACTERS_IN_A_VALUE = 8
 
 
@@ -94,7 +96,7 @@ def _encode_array(value: Any, budget: Budget, strict: bool) -> Any:
     if hasattr(local, "to_dense"):
         local = local.to_dense()
     values = local.reshape(-1).tolist()
-    dtype = str(value.dtype).removeprefix("torch.")
+    dtype = dtype_name(value.dtype)
     kinds = set(map(type, values))
     if kinds == {complex}:
         parts = [part for number in values for part in (number.real, number.imag)]

@@ -99,7 +99,10 @@ class Audit:
                 with log_internal_errors:
                     log.finding(finding)
 
-        self._command(log_it) if self._stopped is None else log_it(0.0)
+        if self._stopped is None:
+            self._command(log_it)
+        else:
+            log_it(0.0)
 
     def await_answer(self, record: Record, state: GroupState, seconds: float) -> bool:
         """Wait for the answer on a record that has a waiter. Returns whether it came."""

@@ -46,10 +46,8 @@ class Clock:
         if self.has_moved(collectives):
             self._with_collective_in_a_row += 1
         else:
-            self._without_collective, self._with_collective_in_a_row = (
-                self._without_collective + 1,
-                0,
-            )
+            self._without_collective += 1
+            self._with_collective_in_a_row = 0
         previous = self._last.number
         if self._forgets and self._with_collective_in_a_row == _MOMENTS_TO_FORGET:
             previous, self._without_collective = previous - self._without_collective, 0

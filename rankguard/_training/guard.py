@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import DataLoader
 
+from rankguard._checks.evidence import count_skip
 from rankguard._hooks.backward import is_running_backward
 from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.frameworks.dtensor import local_of
@@ -34,7 +35,7 @@ from rankguard._training.data.epochs import Epochs
 from rankguard._training.data.inputs import inputs_in
 from rankguard._training.data.loaders import Loaders
 from rankguard._training.data.positions import Positions
-from rankguard._training.job import Job, count_skip
+from rankguard._training.job import Job
 from rankguard._training.non_finite.watch import NonFinite
 from rankguard._training.steps import Steps
 from rankguard._training.traffic import Traffic, is_of_interest

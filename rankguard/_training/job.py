@@ -10,7 +10,6 @@ from rankguard._checks.outcomes import Outcomes
 from rankguard._model.finding import Problem
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
-from rankguard._report.reporter import reporter
 
 
 class Job(Protocol):
@@ -25,12 +24,6 @@ class Job(Protocol):
 
     def warn_once(self, problem: Problem, op: str, site: Site, state: GroupState) -> None:
         """Make a finding that each rank comes to alone. Only the first rank to do so logs it."""
-
-
-def count_skip(check: str, reason: str) -> None:
-    tally = reporter.ledger.tally_of_check(check)
-    tally.seen += 1
-    tally.skipped[reason] += 1
 
 
 def this_process() -> str:

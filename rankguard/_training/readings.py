@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_digest
 
+from rankguard._base.text import dtype_name
 from rankguard._digests.device import takes_one_kernel
 from rankguard._digests.host import memory_of
 from rankguard._hooks.frameworks.dtensor import local_of
@@ -42,10 +43,6 @@ def readable(value: Any, is_dense: bool = True) -> torch.Tensor | None:
 
 def is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not reporter.settings.accelerator_path
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def read_runs(tensors: Sequence[torch.Tensor | None], like: torch.Tensor) -> Reading:

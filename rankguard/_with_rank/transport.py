@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankguard._base.text import first_few
+from rankguard._base.text import dtype_name, first_few
 from rankguard._digests.host import as_bytes
 from rankguard._hooks import backends
 from rankguard._hooks.sites import find_site
@@ -40,7 +40,7 @@ def gather_tagged(
     if dst is not None and dst not in group.global_ranks:
         raise ValueError(f"{op}: dst={dst!r} is not the global rank of a member of the group")
 
-    head = pack(Envelope(group.rank, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)))
+    head = pack(Envelope(group.rank, dtype_name(tensor.dtype), tuple(tensor.shape)))
     with holding(unguarded, True), torch.no_grad():
         # A maximum is the same in any order, so this step needs no tag.
         sizes = torch.tensor([len(head), aligned(tensor.nbytes)], device=tensor.device)

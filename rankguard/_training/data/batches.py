@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from rankguard._checks.evidence import Evidence
+from rankguard._checks.evidence import Evidence, count_skip
 from rankguard._digests.host import as_bytes, host_digests
 from rankguard._exchange.check import LATER
 from rankguard._hooks.backward import context_of_call
@@ -29,7 +29,6 @@ from rankguard._report.ledger import BATCHES
 from rankguard._training.clock import Clock
 from rankguard._training.data import same_batch
 from rankguard._training.data.inputs import Inputs
-from rankguard._training.job import count_skip
 from rankguard._training.readings import Sums, can_sum, is_on_host, read_memory_digests, readable
 
 # The first series is short, for short jobs. The later ones are many, so each must be less likely to
@@ -134,8 +133,10 @@ def _read_gradient(value: torch.Tensor) -> Sums:
 
 
 def _random_state(device: torch.device) -> int:
-    module = torch if device.type == "cpu" else torch.get_device_module(device)
-    state = module.get_rng_state() if device.type == "cpu" else module.get_rng_state(device)
+    if device.type == "cpu":
+        state = torch.get_rng_state()
+    else:
+        state = torch.get_device_module(device).get_rng_state(device)
     return xxh3_64_intdigest(as_bytes(state))
 
 

@@ -17,9 +17,8 @@ from rankguard._report.call_table import rank_list
 
 
 class _Move(NamedTuple):
-    distance: (
-        int  # From the batch of the reduction before. Ranks that have parted agree on it again.
-    )
+    # From the batch of the reduction before. Ranks that have parted agree on it again.
+    distance: int
     position: int
     step: int
 

@@ -104,10 +104,8 @@ class NonFinite:
         inputs = read if read and len(read) == len(self._inputs) else None
         gradients, self._gradients = self._gradients, []
         self._inputs, self._inputs_with_gradients = [], 0
-        self._reductions_before, self._reductions = (
-            self._reductions or self._reductions_before,
-            Counter(),
-        )
+        if self._reductions:
+            self._reductions_before, self._reductions = self._reductions, Counter()
         if getattr(optimizer, "found_inf", None) is not None:
             gradients = []  # A fused optimizer skips the step by itself, for the scaler.
         moment, channel = self._clock.tick(state.trace.launched), state.channels.get("non-finite")

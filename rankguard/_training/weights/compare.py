@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankguard._checks.evidence import ranks_by_value
+from rankguard._checks.evidence import minority_of, ranks_by_value
 from rankguard._exchange.check import Skip
 from rankguard._model import reasons
 from rankguard._record.values import RUN_BYTES
@@ -97,7 +97,7 @@ class _Parts:
     def __init__(
         self, parts: Mapping[int, Part], runs: int, minorities: dict[tuple[int, ...], int]
     ) -> None:
-        self._ranks, self._size = ranks_by_value(parts), len(parts)
+        self._ranks = ranks_by_value(parts)
         self._runs, self._minorities = runs, minorities
         self._first = next(iter(self._ranks))
         self.count = len(self._first.dtypes)
@@ -136,10 +136,7 @@ class _Parts:
         return Gap(index, size, len(spreads), is_beyond, minority, sum(spreads))
 
     def _minority(self, teams: list[list[int]]) -> int:
-        largest = max(teams, key=len)
-        if 2 * len(largest) <= self._size:
-            return 0
-        others = tuple(sorted(rank for team in teams if team is not largest for rank in team))
+        others = minority_of(teams)
         if others not in self._minorities and len(self._minorities) > _MOST_MINORITIES:
             return 0
         return self._minorities.setdefault(others, len(self._minorities))

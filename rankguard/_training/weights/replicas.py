@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankguard._checks.evidence import count_skip
 from rankguard._hooks.frameworks.dtensor import is_dtensor, local_of, replica_groups
 from rankguard._hooks.frameworks.wrapper import (
     Finder,
@@ -27,7 +28,7 @@ from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._report.ledger import WEIGHTS
 from rankguard._training.clock import Clock
-from rankguard._training.job import Job, count_skip
+from rankguard._training.job import Job
 from rankguard._training.traffic import Traffic
 from rankguard._training.weights.trust import LearnedTrust
 from rankguard._training.weights.watch import Source, Watch

@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest
 
+from rankguard._base.text import dtype_name
 from rankguard._model import reasons
 from rankguard._model.call import Unreadable
 from rankguard._record.record import Reading, peek
 from rankguard._training.readings import (
-    dtype_name,
     is_on_host,
     read_memory_digests,
     read_runs,
     readable,
 )
 
-# A swept parameter has these runs, in this order. The last two are of its optimizer's state.
-WEIGHT, GRADIENT, FIRST_STATE, SECOND_STATE = range(4)
+# A swept parameter has these runs, in this order. Its optimizer's state has two.
+WEIGHT, GRADIENT, FIRST_STATE = range(3)
 RUNS_IN_A_SWEEP = 4
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankguard._checks.evidence import count_skip
 from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange.channel import Channel
 from rankguard._hooks.backward import context_of_call
@@ -19,7 +20,6 @@ from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._report.ledger import WEIGHT_SAMPLES, WEIGHTS
 from rankguard._training.clock import Clock, Moment
-from rankguard._training.job import count_skip
 from rankguard._training.readings import readable
 from rankguard._training.traffic import Traffic
 from rankguard._training.weights import sample
