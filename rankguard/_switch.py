@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rankguard._base.exit import (
     after_other_threads,
     exit_with_failure,
-    is_ending_in_failure,
+    final_status,
+    forget_frames,
     note_worker,
 )
 from rankguard._base.startup import when_imported
@@ -239,7 +240,7 @@ def _register_worker_exit() -> None:
 
 def _at_exit() -> None:
     with log_internal_errors:
-        reporter.has_crashed = is_ending_in_failure()
+        reporter.has_crashed = bool(final_status())
         if _lifecycle is not None:
             _lifecycle.process_exiting()
         reporter.process_ending()
@@ -248,6 +249,7 @@ def _at_exit() -> None:
     # Python never frees torch's C++ classes, nor what our hooks on them refer to. That includes the
     # groups, whose destructors finish the last calls and delete a store's file.
     with log_internal_errors:
+        forget_frames()
         _uninstall()
     if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")

@@ -14,6 +14,7 @@ from rankguard._hooks.launch import Launch
 from rankguard._model.call import ALL_GATHER, ALL_PATTERNS, SCATTER, Call, Group, Op, Route
 from rankguard._model.description import Description, Threads
 from rankguard._model.site import UNKNOWN_SITE
+from rankguard._model.status import RankStatus
 from rankguard._record.group import GroupState
 from rankguard._record.meta import TensorMeta
 from rankguard._record.plan import Plan
@@ -71,6 +72,9 @@ class Rank:
         self.ring, self.tally, self.templates = LastCalls(), Tally(), {}
         self.waiting = None  # Since when its program has been in a wait.
         self.findings, self.log, self.stall, self.gave_up = [], [], None, False
+        self.status = RankStatus(rank, f"node-{rank // 8}", 1000 + rank % 8)
+        self.ending, self.is_excused, self.notices = None, False, {}
+        self.meeting = self.device = None
         self.auditor = Auditor(self, rank, world.size, self)
 
     def find(self, rank):
@@ -95,6 +99,40 @@ class Rank:
     def is_first_to(self, act):
         self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
         return self.world.firsts.setdefault(act, self) is self
+
+    def is_first_on_host(self, act):
+        return True
+
+    def publish(self, status):
+        self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
+        self.status = status
+
+    def status_of(self, rank):
+        self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
+        return self.world.ranks[rank].status
+
+    def identify(self, position):
+        position.host, position.pid = self.status.host, self.status.pid
+        position.ending, position.is_excused = self.ending, self.is_excused
+
+    def add_findings_and_pace(self, status):
+        pass
+
+    def give_notice(self, notice):
+        self.log += [str(notice)] * (notice.kind not in self.notices)
+        self.notices[notice.kind] = notice
+
+    def excuse_the_dead(self):
+        pass
+
+    def note_excuse(self, is_excused):
+        self.is_excused = is_excused
+
+    def report_failure(self, failure, speaks):
+        if failure.finding.kind not in [each.kind for each in self.findings]:
+            self.findings.append(failure.finding)
+            self.log += [str(failure.finding)] * speaks()
+        return True
 
     def note_all_started(self):
         self.world.server_seconds += budget.SECONDS_PER_MESSAGE / 2
@@ -145,6 +183,9 @@ class Rank:
 
     def waiting_since(self):
         return {} if self.waiting is None else {threading.get_ident(): self.waiting}
+
+    def device_wait(self):
+        return self.device
 
     def dead_neighbours(self):
         return []

@@ -11,12 +11,15 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankguard._model.address import JobAddress
 from rankguard._model.description import Description
 from rankguard._report.last_calls import MOST_CALLS, LastCalls, entry_for, read_position
+from rankguard._report.local_files import Label
 from tests.jobs import assert_clean, log_of, report_on, run_job
 from tests.test_hangs import dies
 
 CALL = Description("key", "0", "barrier", "barrier")
+LABEL = Label(JobAddress("", "root", 0, "", 1, "keys", 0), 0, "host", os.getpid(), 0, None)
 
 
 @given(st.lists(st.text(), max_size=100), st.integers(0, 3000))
@@ -35,13 +38,13 @@ def test_a_damaged_file_loses_calls_and_invents_none(tmp_path_factory, offset, b
     calls = [(1, CALL._replace(label="a" * 1800)), (2, CALL._replace(label="b" * 1800))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("calls")))
-        (ring := LastCalls()).open("job", 0)
+        (ring := LastCalls()).open(LABEL)
     for number, call in calls:
         ring.write(entry_for(call), number)
     with open(ring.path, "r+b") as file:
         [byte] = os.pread(file.fileno(), 1, 2048 + offset)
         os.pwrite(file.fileno(), bytes([byte ^ bits]), 2048 + offset)
-    read = [launched[:2] for launched in read_position(ring.path, 0).calls]
+    read = [launched[:2] for launched in read_position(ring.path).calls]
     assert read in (calls, calls[:1], calls[1:])
 
 
@@ -92,7 +95,7 @@ def test_a_report_of_a_job_that_was_killed_in_step_has_no_finding(tmp_path):
     assert "call_mismatch" not in [
         finding["kind"] for finding in report_on(tmp_path)[1]["findings"]
     ]
-    assert len(list(tmp_path.glob("*.calls1"))) == 2
+    assert len(list(tmp_path.glob("*.calls2"))) == 2
 
 
 @pytest.mark.parametrize("locks", ["always granted", "held only on their own host"])
@@ -101,7 +104,7 @@ def test_a_live_rank_does_not_look_dead_in_a_shared_folder(locks):
         real = fcntl.flock
 
         def flock(file, kind):
-            if locks != "always granted" and file.name.endswith(f"-{rank}.calls1"):
+            if locks != "always granted" and file.name.endswith(f"-{rank}.calls2"):
                 real(file, kind)
 
         fcntl.flock = flock

@@ -3,7 +3,7 @@
 import pytest
 
 from rankguard._checks.parting import Partings
-from rankguard._hangs.stall import explain
+from rankguard._hangs import stall
 from rankguard._hangs.waits import WaitGraph
 from rankguard._model.description import (
     ANY_SOURCE,
@@ -25,6 +25,10 @@ def call(pattern, root=None, blocking=True, line=1, **fields):
     fields = {"nbytes": 4, "label": "", "stack": f"stack {line}"} | fields
     lines = (f"train.py:{line}",)
     return Description("g", "0", pattern, pattern, lines, blocking=blocking, root=root, **fields)
+
+
+def explain(positions):
+    return stall.explain(positions, len(positions))
 
 
 def job(*ranks):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
 import multiprocessing
 import os
 import sys
@@ -12,7 +13,10 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+_IS_EXITING = 0x4  # A flag in /proc/PID/stat.
+
 _bootstrap: list[FrameType] = []
+_exit_calls: list[tuple[int, FrameType]] = []  # The latest, with its thread's outermost frame.
 
 
 def after_other_threads(action: Callable[[], None]) -> None:
@@ -57,12 +61,55 @@ def note_worker() -> None:
     _bootstrap[:] = [frame for frame, _ in frames if frame.f_code is bootstrap][:1]
 
 
-def is_ending_in_failure() -> bool:
-    """From an exit handler, whether an exception ends the process. `sys.exit(1)` may not show."""
-    if multiprocessing.parent_process() is None:
-        trace = getattr(sys, "last_traceback", None)  # pytest and shells leave theirs here too.
-        return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    if _bootstrap and "exitcode" in _bootstrap[0].f_locals:
-        return bool(_bootstrap[0].f_locals["exitcode"])
-    error = sys.exc_info()[1]  # An older Python runs the finalizers before it sets the status.
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+def note_exit_call(status: int) -> None:
+    """The main thread has called `sys.exit`. The program may yet catch that."""
+    *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+    _exit_calls[:] = [(status, outermost)]
+
+
+def status_from(code: object) -> int:
+    """For the argument of `sys.exit`."""
+    return code if isinstance(code, int) else int(code is not None)
+
+
+def final_error() -> BaseException | None:
+    """From an exit handler: the exception that ends the process, if Python still has it."""
+    if multiprocessing.parent_process() is not None:
+        return sys.exc_info()[1]  # An older Python runs a worker's finalizers as it unwinds.
+    trace = getattr(sys, "last_traceback", None)  # pytest and shells leave theirs here too.
+    is_final = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return sys.last_value if is_final else None
+
+
+def final_status() -> int:
+    """From an exit handler: the process's status. A `raise SystemExit(1)` may not show."""
+    if (error := final_error()) is not None:
+        return status_from(error.code) if isinstance(error, SystemExit) else 1
+    if multiprocessing.parent_process() is not None:
+        return int(_bootstrap[0].f_locals.get("exitcode", 0)) if _bootstrap else 0
+    for status, outermost in _exit_calls:  # If that frame has returned, the exit was caught.
+        has_returned = dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
+        is_running = any(frame is outermost for frame, _ in traceback.walk_stack(sys._getframe()))
+        if not (has_returned or is_running):
+            return status
+    return 0
+
+
+def forget_frames() -> None:
+    """They hold the program's globals, whose destructors must run."""
+    _exit_calls.clear()
+
+
+def status_of_dying(pid: int, session: int) -> int | None:
+    """Another process's status as `subprocess` gives it, until its parent has collected that.
+
+    None if the process lives or is gone, and for 0, which Linux also shows if it will not say.
+    """
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        return None
+    if len(fields) < 50 or int(fields[3]) != session or not int(fields[6]) & _IS_EXITING:
+        return None
+    return os.waitstatus_to_exitcode(int(fields[49])) or None

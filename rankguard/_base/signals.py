@@ -16,7 +16,11 @@ def is_interruption(error: BaseException) -> bool:
     """Whether `error` belongs to the program, and must be passed on wherever it is caught."""
     if not isinstance(error, Exception):
         return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return has_a_handler([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+
+
+def has_a_handler(frames: list[FrameType]) -> bool:
+    """Whether one of `frames`, which start with the outermost, is a signal handler's."""
     installed = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
     return any(
         frame.f_code in installed or _was_given(frame, caller)

@@ -56,6 +56,12 @@ def byte_size(count: int) -> str:
     return f"{count} B"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 0.0995:
+        return f"{seconds * 1e3:.2g} ms"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:,.0f} s"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from rankguard._base.teams import minority_of
 from rankguard._model.call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
 from rankguard._model.description import CallsByRank, Description
 from rankguard._model.finding import Problem, Severity
 from rankguard._record.meta import squeezed
-from rankguard._report.call_table import JOIN_ADVICE, call_rows
+from rankguard._report.advice import ddp_advice
+from rankguard._report.call_table import call_rows, call_text
 
 BYTES = {"uint8", "int8"}  # A program that passes one of these means to reinterpret the data.
 _SAME_ORDER = "Every rank must make the same collectives in the same order."
@@ -72,6 +75,13 @@ _DTYPE = Mismatch(
     "have different dtypes, so each rank misreads the others' bytes",
     "Convert to one dtype on all ranks before the call, as in `x.to(torch.float32)`.",
 )
+OTHER_CALLS = Mismatch(
+    "call_mismatch",
+    "error",
+    "come from different lines, and have different dtypes",
+    f"{_SAME_ORDER} Some rank took another branch or left a loop early, so that different calls"
+    " met. If these lines are meant to meet, give them one dtype.",
+)
 _SHAPE = Mismatch(
     "shape_mismatch",
     "warning",
@@ -113,14 +123,19 @@ def compare_calls(calls: Iterable[Description], has_stopped: bool = False) -> Mi
     pattern = ALL_PATTERNS[known[0].pattern]
     is_empty = all(call.nbytes == 0 for call in known)  # Then nothing can be misread.
     has_dtypes = differ(lambda call: call.dtype, "") and not is_empty
+    # The root of a call is often in a branch of its own, and the other ranks hardly ever.
+    are_apart = not pattern.rooted and differ(lambda c: "" if c.label is None else c.stack, "")
+    dtype = OTHER_CALLS if are_apart else _DTYPE
     if has_stopped or not known[0].sizes_are_tagged:
         if differ(lambda call: call.nbytes):
             is_one_count = not differ(lambda c: c.shape if c.elements is None else c.elements)
-            return _DTYPE._replace(blocks=True) if has_dtypes and is_one_count else _SIZE
+            return dtype._replace(blocks=True) if has_dtypes and is_one_count else _SIZE
         if _uneven_split(known):
             return _SIZE
     if differ(lambda call: call.reduce_op, "") and not is_empty:
         return _REDUCE_OP
+    if has_dtypes and are_apart and not pattern.dealt:
+        return OTHER_CALLS
     if pattern.has_slots:
         return None
     if has_dtypes and pattern is not BROADCAST:
@@ -151,9 +166,21 @@ def mismatch_problem(
     if mismatch.ends_pairing:
         if parting:
             lines.append(parting)
-        if len({call.by_ddp for call in calls}) > 1:
-            remedy += f"\n{JOIN_ADVICE}"
-    return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy)
+        own = [call.lines for call in calls if not call.by_ddp]
+        remedy = "".join(ddp_advice(calls, own)) or remedy
+    teams: dict[object, list[int]] = defaultdict(list)
+    for call, ranks in calls.items():
+        teams[call_text(call, with_shape=True)] += ranks
+    # The ranks that have not been heard could turn the majority.
+    culprits = minority_of(teams.values())
+    if len(culprits) + len(absent) >= max(map(len, teams.values())):
+        culprits = ()
+    return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy, culprits=culprits)
+
+
+def act_of_explaining(channel: str, number: int) -> str:
+    """For the election of the process that logs why a call does not complete."""
+    return f"explain/{channel}/{number}"
 
 
 def _layout(shape: str) -> tuple[str, ...] | None:

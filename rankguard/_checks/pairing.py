@@ -9,7 +9,13 @@ from functools import lru_cache
 from typing import Any
 
 from rankguard._checks.crossing import CrossingWatch, crossing_problem, sites_of
-from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
+from rankguard._checks.mismatches import (
+    OTHER_CALLS,
+    Mismatch,
+    act_of_explaining,
+    compare_calls,
+    mismatch_problem,
+)
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.parting import Partings
 from rankguard._exchange.budget import FindingAllowance
@@ -71,6 +77,9 @@ class Pairing(Check[Template]):
             mismatch, problem, speaker = found
             group = self._state.group
             logs = speaker == group.global_ranks[group.rank]
+            if logs and Mismatch(*mismatch).blocks:  # Gloo may abort, and then a launcher speaks.
+                act = act_of_explaining(event.channel, number)
+                logs = self._outcomes.is_first_on_host(act) and self._outcomes.is_first_to(act)
             self.on_mismatch(number, event.call, Mismatch(*mismatch), Problem(*problem), logs)
         if sites and event.call.may_cross and self._state.origin_for(number) is not None:
             self._look_for_a_crossing(number, event, sites)
@@ -97,6 +106,8 @@ class Pairing(Check[Template]):
                 return
             self.reported = number
         stands = self.report(number, call, problem, logs)
+        if mismatch == OTHER_CALLS:  # Its tags would only say that the dtypes differ.
+            self._state.unlike_calls.append(number)
         if stands and mismatch.blocks:
             self.mismatched = Launched(number, call), mismatch.cannot_complete
         if mismatch.ends_pairing:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankguard._base.text import printable
-from rankguard._cli import chaos, compare, doctor, report, run
+from rankguard._cli import chaos, compare, doctor, report, run, status
 from rankguard._cli.common import Parser, UsageError
 from rankguard._merged.gate import NO_VERDICT
 from rankguard._merged.reader import ReportError
@@ -22,6 +22,7 @@ _EPILOG = """\
 examples:
   rankguard run -- torchrun --nproc-per-node 8 train.py
   rankguard report reports/
+  rankguard status
   rankguard compare --ranks 3 -- torchrun --nproc-per-node {ranks} evaluate.py
   rankguard chaos -- torchrun --nproc-per-node 2 evaluate.py
   rankguard doctor
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="rankguard", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"rankguard {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, report, compare, chaos, doctor):
+    for command in (run, report, status, compare, chaos, doctor):
         command.add_parser(commands)
     try:
         arguments = parser.parse_args(argv)

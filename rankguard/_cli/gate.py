@@ -12,6 +12,7 @@ from typing import TextIO
 from rankguard._cli.common import open_if_named
 from rankguard._merged.gate import Outcome
 from rankguard._merged.github import workflow_commands
+from rankguard._merged.junit import junit_of
 from rankguard._merged.merge import MergedReport
 from rankguard._merged.page import page_of
 from rankguard._merged.render import report_lines, write_lines
@@ -51,5 +52,7 @@ def show(report: MergedReport, outcome: Outcome, gate: Gate, text: TextIO) -> No
         print(json.dumps(report.as_dict() | vars(outcome), indent=2))
     elif gate.format == "github":
         write_lines(workflow_commands(report, outcome), sys.stdout)
+    elif gate.format == "junit":
+        print(junit_of(report, outcome, gate.strict))
     else:
         write_lines(report_lines(report, outcome), text)

@@ -40,7 +40,7 @@ def handle(arguments: argparse.Namespace) -> int:
     outcome = judge(report, gate)
     with open_page(gate) as page:  # In any case, or an earlier page would still say pass.
         write_page(report, outcome, page)
-    if report.processes or gate.format == "github":
+    if report.processes or gate.format in ("github", "junit"):
         show(report, outcome, gate, sys.stdout)
     if not report.processes:
         skipped = first_few([f"{path} {damage}" for path, damage in report.damaged.items()])

@@ -17,13 +17,15 @@ from rankguard._cli.gate import add_gate_options, gate_of, open_page, show, writ
 from rankguard._merged.gate import judge
 from rankguard._merged.merge import merge
 from rankguard._merged.reader import read_reports, report_paths
-from rankguard._model.settings import SYNTAX, load_settings, option_for, variable_for
+from rankguard._model.settings import SYNTAX, load_setting, load_settings, option_for, variable_for
 
 _OPTIONS = {name: syntax for name, syntax in SYNTAX.items() if syntax.help}
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_STDERR = 2
 _EPILOG = """\
 Each option sets the RANKGUARD_* variable of the same name. A text report goes to stderr, and
 any other to stdout. If CMD fails, its exit status is passed on. If nothing was checked, it is 2.
+A job whose wait is proved hopeless is ended, unless you give --on-hang log.
 
 examples:
   rankguard run -- torchrun --nproc-per-node 8 train.py
@@ -51,6 +53,8 @@ def add_parser(commands: Any) -> None:
 def handle(arguments: argparse.Namespace) -> int:
     command = command_of(arguments)
     given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    if load_setting("on_hang", given) is None:  # Nobody is watching the log of a job in CI.
+        given["on_hang"] = "exit"
     settings, gate = load_settings(given), gate_of(arguments)
     with (
         tempfile.TemporaryDirectory(prefix="rankguard-") as scratch,
@@ -60,11 +64,13 @@ def handle(arguments: argparse.Namespace) -> int:
         os.makedirs(folder, exist_ok=True)
         earlier = set(report_paths(folder))  # Another run's files say nothing about this one.
         variables = {variable_for(name): value for name, value in given.items()}
-        status = _run(command, variables | {"RANKGUARD": "1", "RANKGUARD_REPORT": folder})
+        variables |= {"RANKGUARD": "1", "RANKGUARD_REPORT": folder}
+        # Nothing may come before an XML document.
+        status = _run(command, variables, keeps_stdout=gate.format != "junit")
         report = merge(read_reports(path for path in report_paths(folder) if path not in earlier))
         outcome = judge(report, gate, status)
         write_page(report, outcome, page)
-    if gate.format != "text":
+    if gate.format in ("json", "github"):
         print()  # The command may have left a line open.
     show(report, outcome, gate, sys.stderr)
     if not report.processes:
@@ -76,8 +82,9 @@ def handle(arguments: argparse.Namespace) -> int:
     return outcome.status
 
 
-def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
-    process = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
+def _run(command: Sequence[str], variables: Mapping[str, str], keeps_stdout: bool) -> int:
+    environment, stdout = {**os.environ, **variables}, None if keeps_stdout else _STDERR
+    process = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
 
     def forward(number: int, frame: object) -> None:
         # A terminal has already sent Ctrl-C to the whole foreground group.

@@ -16,8 +16,9 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from rankguard._base.cache import BoundedCache
+from rankguard._base.teams import ranks_by_value
 from rankguard._base.text import printable
-from rankguard._checks.evidence import Comparison, ranks_by_value
+from rankguard._checks.evidence import Comparison
 from rankguard._deep.loops import Loop, loops_around
 from rankguard._deep.variables import Variables, variables_of
 from rankguard._deep.watched import Check, Watched

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from rankguard._base.teams import minority_of, ranks_by_value
 from rankguard._base.text import dtype_name
-from rankguard._checks.evidence import Comparison, Evidence, count_skip, minority_of, ranks_by_value
+from rankguard._checks.evidence import Comparison, Evidence, count_skip
 from rankguard._exchange.check import LATER, Skip
 from rankguard._hooks.backward import is_running_backward
 from rankguard._hooks.devices import capturing_anywhere

@@ -67,6 +67,26 @@ def longest_silence(world_size: int) -> float:
     return 1.5 + world_size * 1e-3
 
 
+def longest_start(world_size: int) -> float:
+    """After this long in `init_process_group`, the audit connects although the ranks have not."""
+    return 1 + min(world_size * 1e-2, 40)
+
+
+def longest_status_wait(world_size: int) -> float:
+    """How long `rankguard status` waits for the ranks' answers."""
+    return 1 + world_size * 1e-3
+
+
+def pause_after_reads(count: int) -> float:
+    """How long it leaves the store alone after it has looked for so many answers."""
+    return count * 2 * SECONDS_PER_MESSAGE
+
+
+def status_interval(world_size: int) -> float:
+    """How often `rankguard status --watch` asks. Each rank costs a message and three reads."""
+    return max(2.0, world_size * 3 * SECONDS_PER_MESSAGE / ROUNDS_SHARE)
+
+
 def notice_before_abort(timeout: float, world_size: int) -> float:
     """How long before a backend's timeout a hang is told. A launch is seen up to a tick late."""
     return min(10 + world_size * 2e-3, timeout / 4) + min(TICK_SECONDS, timeout / 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,12 @@ from typing import Any, NamedTuple
 from rankguard._exchange.channel import ChannelKey
 
 # Raise this with any change to the messages, or to a check's values or results.
-WIRE_VERSION = 9
+WIRE_VERSION = 10
+
+# Each message starts with its sender's rank and address, so that a reply needs no search.
+ADDRESS_BYTES = 8
+ENVELOPE = struct.Struct(f"=I{ADDRESS_BYTES}s")
+OUTSIDER = 0xFFFFFFFF  # In place of a rank, for a sender that is no part of the job.
 
 PlainSkip = tuple[str, str, bool]  # The fields of a `Skip`.
 
@@ -105,10 +111,19 @@ class Explained(NamedTuple):
 
     is_whole: bool  # All waits were looked at.
     diagnosis: tuple[Any, ...] | None  # What follows for the receiver, if anything does.
+    failure: tuple[Any, ...] | None = None  # For a rank that is failing ahead of the others.
+
+
+class Question(NamedTuple):
+    """From `rankguard status`. The rank answers by writing its status under its key."""
+
+    number: int
 
 
 ChannelMessage = Post | Poll | Fetch | Answer
-Message = ChannelMessage | Leaving | StoreClosing | DoneWithStore | Where | Here | Explained
+Message = (
+    ChannelMessage | Leaving | StoreClosing | DoneWithStore | Where | Here | Explained | Question
+)
 
 _KINDS: Sequence[Any] = Message.__args__
 _WORTH_COMPRESSING = 1024

@@ -9,6 +9,7 @@ from rankguard._base.text import short_list
 from rankguard._exchange.check import Skip
 from rankguard._exchange.messages import Leaving, Message, pieces_of
 from rankguard._model import reasons
+from rankguard._model.status import RankStatus
 
 _RANKS_TO_SEARCH = 64
 _RANKS_TO_NAME = 8
@@ -28,6 +29,12 @@ class Mailbox(Protocol):
 
     def is_first_to(self, act: str) -> bool:
         """True for exactly one of the ranks that ask."""
+
+    def publish(self, status: RankStatus) -> None:
+        """Keep this rank's status where any process can read it."""
+
+    def status_of(self, rank: int) -> RankStatus | None:
+        """The last that was published. Each rank has one from its announcement on."""
 
     def note_all_started(self) -> None:
         """Every rank of the job has announced itself, if it ever will."""

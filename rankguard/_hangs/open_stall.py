@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.inquiry import Diagnosis
 from rankguard._hangs.stall_clock import Activity, activity_of
+from rankguard._model.description import DeviceWait
 
 _FAR_LONGER = 5
 _MOST_ROUTINES = 256
@@ -25,10 +26,12 @@ class Stall:
     was_logged: bool = False
     was_handed_on: bool = False  # To the callbacks.
     knows_of_abort: bool = False
+    device: DeviceWait | None = None  # If it is only the device that shows the wait.
 
     def has_ended(self, waits: dict[int, float]) -> bool:
         (number, call), trace = self.diagnosis.launched[:2], self.group.trace
-        was_unpaired = not call.is_message and self.paired < number
+        has_everyone = self.diagnosis.has_everyone
+        was_unpaired = not (call.is_message or has_everyone) and self.paired < number
         if was_unpaired and number <= trace.paired:
             return True
         is_posted = any(place.call == call for place in trace.posted_receives())
@@ -41,7 +44,8 @@ class Stall:
             return False  # The host may go on launching behind the call.
         if self.activity != activity_of(self.group):
             return True
-        if call.needs_everyone and not call.blocking:  # Its wait may only have timed out.
+        # Its wait may only have timed out.
+        if call.needs_everyone and not (call.blocking or has_everyone):
             return False
         return bool(self.waits) and self.waits.items().isdisjoint(waits.items())
 

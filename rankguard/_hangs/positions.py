@@ -12,11 +12,13 @@ from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.program import Program
 from rankguard._model.description import (
     Description,
+    DeviceWait,
     Launched,
     Position,
     Threads,
     decode_description,
 )
+from rankguard._model.ending import ending_from
 
 # Of a large group, only this many members list it in their answers.
 _LISTERS = 8
@@ -27,6 +29,7 @@ def own_position(state: str, members: Iterable[WatchedGroup], program: Program) 
     position = Position(
         state, calls, threads=program.threads(calls), partings=(partings := dict[str, str]())
     )
+    program.identify(position)
     paired, listed, on_device, earlier = {}, {}, [], []
     posted: list[tuple[str, int]] = []
     joined: set[tuple[str, int]] = set()
@@ -85,6 +88,8 @@ def encode_position(position: Position, rank: int, is_brief: bool = False) -> by
         ],
         "threads": tuple(position.threads),
         "members": listed,
+        "device": position.device and _device_as_plain(position.device),
+        "ending": position.ending and tuple(position.ending),
     }
     return encode(vars(position) | plain)
 
@@ -94,7 +99,15 @@ def decode_position(data: bytes) -> Position:
     calls: Sequence[Any] = fields["calls"]
     fields["calls"] = [Launched(n, decode_description(text), *rest) for n, text, *rest in calls]
     fields["threads"] = Threads(*fields["threads"])
+    fields["ending"] = ending_from(fields["ending"])
+    if fields["device"] is not None:
+        number, text, *rest = fields["device"]
+        fields["device"] = DeviceWait(Launched(number, decode_description(text)), *rest)
     return Position(**fields)
+
+
+def _device_as_plain(wait: DeviceWait) -> tuple[Any, ...]:
+    return wait.launched.number, _text_of(wait.launched.call), *wait[1:]
 
 
 @lru_cache(maxsize=256)  # Marshal writes one object once.

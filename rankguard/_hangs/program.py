@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
-from rankguard._model.description import Launched, Position, Threads
+from rankguard._hangs.failure import Failure
+from rankguard._hangs.meeting import Meeting
+from rankguard._model.description import DeviceWait, Launched, Position, Threads
 from rankguard._model.finding import Problem
 from rankguard._record.group import GroupState
 
@@ -31,6 +33,15 @@ class StallOutcomes(Protocol):
 
     def close_stall(self, notice: str | None) -> None: ...
 
+    def report_failure(self, failure: Failure, speaks: Callable[[], bool]) -> bool:
+        """Make a `rank_failed`, and log it if this rank `speaks`. Returns whether it stands."""
+
+    def note_excuse(self, is_excused: bool) -> None:
+        """Whether a finding that has been made would explain this process's end."""
+
+    def excuse_the_dead(self) -> None:
+        """Gloo aborts a rank over a mismatch. Nobody on this host is to call that a failure."""
+
     def give_up(self) -> None:
         """The program's wait is hopeless. End the process, if the user wants that."""
 
@@ -41,7 +52,21 @@ class Program(Protocol):
     def stall_seconds(self, state: GroupState) -> float:
         """How long a wait on that group may be before it is a stall."""
 
-    def last_calls(self) -> list[Launched]: ...
+    def identify(self, position: Position) -> None:
+        """Fill in this process's host, pid, step and ending, and whether it is excused."""
+
+    def is_first_on_host(self, act: str) -> bool:
+        """True for one of this host's processes that ask. It needs no store."""
+
+    def last_calls(self) -> list[Launched]:
+        """With that of the `meeting`, if there is one."""
+
+    @property
+    def meeting(self) -> Meeting | None:
+        """Where the program waits for a new group's members, if it does."""
+
+    def device_wait(self) -> DeviceWait | None:
+        """It is cheap."""
 
     def threads(self, calls: Sequence[Launched]) -> Threads: ...
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from rankguard._checks.misfits import misfit_of, misfit_problem
 from rankguard._checks.mismatches import Mismatch, compare_calls, mismatch_problem
 from rankguard._checks.parting import Partings
-from rankguard._hangs.last_calls_grid import WAITING, last_calls_grid
+from rankguard._hangs.failure import Failure, find_failure
+from rankguard._hangs.stall_message import Concerned, cycle_text, hang_problem
 from rankguard._hangs.waits import Wait, WaitGraph
 from rankguard._model.call import RECEIVE
 from rankguard._model.description import (
@@ -26,35 +27,8 @@ from rankguard._model.description import (
 )
 from rankguard._model.finding import Problem
 from rankguard._report.call_table import (
-    JOIN_ADVICE,
     MOST_ROWS,
-    Row,
-    call_text,
-    rank_list,
-    table,
 )
-
-_FATES = {LEFT: "has exited", KILLED: "was killed, or crashed", SILENT: "does not answer"}
-_ADVICE = {
-    LEFT: "A rank ended before it made this call. Look for an early return, a shorter loop or an"
-    " exception on that rank.",
-    KILLED: "Look in that rank's own output and in its host's system log for why it died, as for"
-    " lack of memory.",
-    SILENT: "A rank that does not answer is dead, frozen or cut off, or holds the GIL in one long"
-    " call. Look at its host.",
-}
-_CYCLE_ADVICE = (
-    "Make these calls in one order on all ranks. For an exchange, let one side send first, or use"
-    " batch_isend_irecv."
-)
-_SLOW_ADVICE = (
-    "If those ranks are only slow, the job will go on. If not, their lines show where they left"
-    " the others."
-)
-_LONGEST_CYCLE = 4
-
-
-Concerned = Mapping[int, tuple[int, Description]]  # By rank: its call's number, and the call.
 
 
 class Explanation(NamedTuple):
@@ -67,13 +41,17 @@ class Explanation(NamedTuple):
     times_out: bool = False  # A backend is about to end some waiting rank's process.
     # If the ranks that are waited for are all busy, so that the wait may be routine: their lines.
     busy_at: tuple[str, ...] = ()
+    has_everyone: bool = False  # All ranks have made the call.
+    # The ranks that are waited for have ended over an earlier finding, or were stopped.
+    is_aftermath: bool = False
+    failure: Failure | None = None  # If that is the cause, it takes the place of `problem`.
 
 
-def explain(positions: Positions) -> Explanation | None:
+def explain(positions: Positions, size: int) -> Explanation | None:
     """None if no rank has waited long for another, as far as `positions` show."""
     calls = _calls_by_number(positions)
     mismatch = _explain_mismatch(positions, calls) or _explain_aborted_receive(positions)
-    return mismatch or _explain_waits(WaitGraph(positions), calls)
+    return mismatch or _explain_waits(WaitGraph(positions), calls, size)
 
 
 def find_mismatch(positions: Positions) -> Explanation | None:
@@ -166,7 +144,7 @@ def _parting(positions: Positions, calls: Calls, key: str, number: int) -> str:
     return next(remembered, None) or partings.describe(before=number)
 
 
-def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
+def _explain_waits(graph: WaitGraph, calls: Calls, size: int) -> Explanation | None:
     positions = graph.positions
     stalled = [
         rank
@@ -186,33 +164,29 @@ def _explain_waits(graph: WaitGraph, calls: Calls) -> Explanation | None:
     }
     culprits = sorted({rank for wait in waits for rank in wait.missing} - concerned.keys())
     hopeless = frozenset(graph.hopeless & concerned.keys())
-    lines = table(_waiter_rows(waits, concerned, positions), _culprit_rows(culprits, positions))
     cycle = graph.cycle()
-    if cycle := cycle if concerned.keys() >= set(cycle) else []:
-        lines.append(_cycle_text(cycle, is_proved=hopeless.issuperset(cycle)))
+    cycle = cycle if concerned.keys() >= set(cycle) else []
+    notes = [cycle_text(cycle, is_proved=hopeless.issuperset(cycle))] if cycle else []
+    has_everyone = all(wait.has_everyone for wait in waits)
     places = {call.key: number for number, call in concerned.values() if not call.is_message}
     partings = (_parting(positions, calls, *place) for place in list(places.items())[:MOST_ROWS])
-    lines += itertools.islice(filter(None, partings), 1)
-    states = {positions[rank].state for rank in culprits}
-    advice = [text for state, text in _ADVICE.items() if state in states]
-    if cycle or RUNNING in states:
-        advice.append(_CYCLE_ADVICE if cycle else _SLOW_ADVICE)
-    if states & {RUNNING, LEFT} and any(call.by_ddp for _, call in concerned.values()):
-        advice.append(JOIN_ADVICE)
-    detail = "\n".join(["ranks wait for a call that others have not made:", *lines])
-    fates = {rank: _FATES.get(positions[rank].state, "busy") for rank in culprits}
-    grid = last_calls_grid(dict.fromkeys(concerned, WAITING) | fates, waits, positions)
-    problem = Problem("hang", "error", detail, "\n".join(advice), last_calls=grid)
+    notes += itertools.islice(filter(None, partings), 1)
+    problem = hang_problem(waits, concerned, culprits, positions, cycle, notes)
     times_out = any(graph.is_timing_out(rank, graph.waits[rank][0]) for rank in concerned)
     speaker = _speaker(waits, concerned, hopeless, positions)
     if times_out and not any(positions[rank].knows_of_abort for rank in concerned):
         speaker = min(concerned)
     has_ended = any(positions[r].state in (LEFT, KILLED) for wait in waits for r in wait.behind)
     busy_at = {line for rank in culprits for line in positions[rank].threads.lines[:1]}
-    if cycle or hopeless or states != {RUNNING}:
+    if cycle or hopeless or any(positions[rank].state != RUNNING for rank in culprits):
         busy_at.clear()
-    facts = hopeless, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS]
-    return Explanation(problem, concerned, speaker, None, *facts)
+    elif has_everyone:  # A huge transfer may always take this long.
+        busy_at = {"the call itself"}
+    facts = hopeless, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS], has_everyone
+    gone = [rank for rank in culprits if positions[rank].state in (LEFT, KILLED, SILENT)]
+    failure = find_failure(positions, size, awaited=gone) if gone else None
+    is_aftermath = bool(gone) and all(positions[rank].is_excused for rank in gone)
+    return Explanation(problem, concerned, speaker, None, *facts, is_aftermath, failure)
 
 
 def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:
@@ -227,51 +201,6 @@ def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:
         chain += [other for other in links[wait] if other not in seen]
         seen.update(links[wait])
     return chain
-
-
-def _waiter_rows(
-    waits: Sequence[Wait], concerned: Concerned, positions: Positions
-) -> dict[Row, list[int]]:
-    """If there are many waits, those at one line share a row, whatever their groups."""
-    rows: dict[Row, list[int]] = defaultdict(list)
-    for wait in sorted(waits, key=lambda wait: min(wait.calls)):
-        lacks = f" for {rank_list(wait.missing)}"
-        for rank, call in wait.calls.items():
-            if concerned.get(rank) != (wait.number, call):
-                continue
-            what = _numbered(wait.number, call) + ("" if call.is_message else lacks)
-            # On a GPU, backward runs on a thread that has none of the program's lines.
-            lines = call.lines if call.stack else positions[rank].threads.lines
-            rows[f"waiting in {what if len(waits) <= MOST_ROWS else call.op}", lines].append(rank)
-    return rows
-
-
-def _culprit_rows(culprits: Sequence[int], positions: Positions) -> dict[Row, list[int]]:
-    places: dict[Row, list[int]] = defaultdict(list)
-    last_calls: dict[Row, list[int]] = defaultdict(list)
-    for rank in culprits:
-        position = positions[rank]
-        inside = f" in {position.threads.inside}" if position.threads.inside else ""
-        places[_FATES.get(position.state, f"busy{inside}"), position.threads.lines].append(rank)
-        if position.calls:
-            number, call, _, _ = position.calls[-1]
-            last_calls[f"last made {_numbered(number, call)}", call.lines].append(rank)
-    # The last calls give way, if there are too many rows for both.
-    return places | last_calls if len(places) + len(last_calls) <= MOST_ROWS else places
-
-
-def _numbered(number: int, call: Description) -> str:
-    place = f"group {call.group}" if call.is_message else f"group {call.group}, call {number}"
-    return f"{call_text(call._replace(nbytes=None, dtype=''))} ({place})"
-
-
-def _cycle_text(cycle: Sequence[int], is_proved: bool) -> str:
-    steps = [f"rank {rank}" for rank in cycle[1:_LONGEST_CYCLE]]
-    if len(cycle) > _LONGEST_CYCLE:
-        steps.append(f"{len(cycle) - _LONGEST_CYCLE:,} more in turn")
-    path = ", which waits for ".join([*steps, f"rank {cycle[0]}"])
-    ending = "" if is_proved else ". Another thread, stream or timeout may yet break it"
-    return f"a cycle: rank {cycle[0]} waits for {path}{ending}"
 
 
 def _speaker(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rankguard._exchange.budget import TICK_SECONDS, notice_before_abort
 from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.program import Program
-from rankguard._model.description import UNKNOWN_THREAD, Threads
+from rankguard._model.description import UNKNOWN_THREAD, DeviceWait, Threads
 from rankguard._record.trace import Place
 
 DEFAULT_STALL_SECONDS = 60.0
@@ -54,6 +54,7 @@ class StallClock:
         self._unpaired: dict[WatchedGroup, deque[_Seen]] = {}
         self._posted_since: dict[Place, float] = {}  # Likewise, for those groups' receives.
         self._cleared: set[Timer] = set()
+        self._device: tuple[DeviceWait, float] | None = None  # And since when it has been there.
 
     @property
     def has_open_calls(self) -> bool:
@@ -78,6 +79,10 @@ class StallClock:
                 ticks.popleft()
         receives = [place for group in self._unpaired for place in group.trace.posted_receives()]
         self._posted_since = {place: self._posted_since.get(place, now) for place in receives}
+        if (wait := self._program.device_wait()) is None:
+            self._device = None
+        elif self._device is None or self._device[0] != wait:
+            self._device = wait, now
 
     def activity(self) -> list[Activity]:
         return list(map(activity_of, self.groups))
@@ -85,6 +90,16 @@ class StallClock:
     def still_since(self, group: WatchedGroup) -> float:
         activity, since, _ = self.groups[group]
         return since if activity == activity_of(group) else math.inf
+
+    def still(self, now: float) -> list[WatchedGroup]:
+        """The groups whose last call is too old to be only just completing."""
+        return [g for g in self.groups if self.still_since(g) <= now - self._shortest_limit() / 2]
+
+    def stuck_device(self, now: float, seconds: float | None = None) -> DeviceWait | None:
+        """Where this rank's device is, if it has been there for so long, or for about a stall."""
+        wait, since = self._device or (None, now)
+        is_old = since <= now - (self._shortest_limit() / 2 if seconds is None else seconds)
+        return wait if is_old and wait == self._program.device_wait() else None
 
     def moving(self, now: float) -> list[WatchedGroup]:
         """The groups that have gone on with their calls during a stall, and keep their pace."""
@@ -144,6 +159,7 @@ class StallClock:
             # A device may be stuck though every rank has launched the same collectives.
             if group.state.on_device and (devices[1:] or trace.messages_begun):
                 starts.append(max(devices))
+            starts += self._device_waits_in(group)
             limit = self._program.stall_seconds(group.state)
             found |= {Timer(group, activity_of(group), at, at + limit) for at in starts}
             if group in self._unpaired:
@@ -178,6 +194,7 @@ class StallClock:
         may_be_in_a_cycle = len(devices) > 1 and max(devices) < still + timeout / 2
         if trace.begun > trace.paired or trace.messages_begun or may_be_in_a_cycle:
             starts.append((activity_of(group), still))
+        starts += [(activity_of(group), since) for since in self._device_waits_in(group)]
         limit = timeout - notice_before_abort(timeout, self._world_size)
         found = {Timer(group, activity, at, at + limit, True) for activity, at in starts}
         return found | {
@@ -185,6 +202,12 @@ class StallClock:
             for receive, at in self._posted_since.items()
             if receive.trace is trace
         }
+
+    def _device_waits_in(self, group: WatchedGroup) -> list[float]:
+        """Since when, if it does."""
+        if self._device is None or self._device[0].is_before:
+            return []
+        return [self._device[1]] if self._device[0].launched.call.key == group.trace.key else []
 
     def _last_launch(self) -> float:
         used = (group for group in self.groups if any(activity_of(group)))

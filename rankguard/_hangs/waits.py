@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from rankguard._hangs.streams import without_calls_behind_a_deadlock
 from rankguard._model.call import SEND
 from rankguard._model.description import (
+    ABSENT,
     ANY_SOURCE,
     KILLED,
     LEFT,
+    MEETING,
     RUNNING,
     SILENT,
     UNASKED,
@@ -35,6 +37,7 @@ class Wait:
     behind: Sequence[int]  # Of the missing, those that are known not to have made it.
     needs_all: bool  # Any one of the missing holds it up.
     calls: dict[int, Description] = field(default_factory=dict)  # By waiting rank.
+    has_everyone: bool = False  # All hosts have launched it. The missing ranks' devices lag.
 
 
 class WaitGraph:
@@ -43,6 +46,7 @@ class WaitGraph:
         self._members = _members_of_groups(self.positions)
         self._found: dict[tuple[str, int], Wait | None] = {}
         self._lost: dict[tuple[str, int], Wait | None] = {}
+        self._unfinished: dict[tuple[str, int], Wait | None] = {}
         self._accounted_for: set[int] = set()  # Ranks that can be waiting for nothing else.
         # For each rank, the calls that it may be waiting for, with the likeliest first.
         self.waits: dict[int, list[Wait]] = {}
@@ -148,9 +152,42 @@ class WaitGraph:
             is_urgent = position.is_timing_out(channel, number), call.key in position.stalled
             return *is_urgent, is_latest, call.blocking, not call.is_message
 
+        if not found:
+            return self._waits_with_everyone(rank, position)
         for wait, launched in found.values():
             wait.calls[rank] = launched.call
         return [found[channel][0] for channel in sorted(found, key=likelihood, reverse=True)]
+
+    def _waits_with_everyone(self, rank: int, position: Position) -> list[Wait]:
+        """For a rank none of whose calls lacks a peer."""
+        if (launched := _unfinished_call(position)) is None:
+            return []
+        if (place := (launched.call.channel(rank), launched.number)) not in self._unfinished:
+            self._unfinished[place] = self._wait_with_everyone(rank, launched)
+        if (wait := self._unfinished[place]) is None:
+            return []
+        wait.calls[rank] = launched.call
+        return [wait]
+
+    def _wait_with_everyone(self, rank: int, launched: Launched) -> Wait | None:
+        """None unless all its ranks are known to have launched it long ago."""
+        number, call = launched[:2]
+        channel = call.channel(rank)
+        members = ends_of(channel) or self._members[call.key]
+        if any(member not in self.positions for member in members):
+            return None
+        if any(map(self._is_absent, members)):  # It may only run no guard.
+            return None
+        if lost := [member for member in members if self._is_lost(member)]:
+            return Wait(number, lost, (), False)
+        peers = {member: self.positions[member] for member in members}
+        if not all(
+            p.counts.get(channel, 0) >= number and (p.device or call.key in p.still)
+            for p in peers.values()
+        ):
+            return None
+        lagging = [member for member, p in peers.items() if _device_lags(p, call.key, number)]
+        return Wait(number, lagging, (), True, has_everyone=True)
 
     def _is_accounted_for(
         self,
@@ -226,6 +263,8 @@ class WaitGraph:
         counts = {rank: self._count(rank, call.key, channel) for rank in members}
         behind = [rank for rank, count in counts.items() if count is not None and count < number]
         unknown = [r for r, count in counts.items() if count is None and self._has_been_asked(r)]
+        if call.pattern == MEETING:
+            unknown += [r for r in members if r in self.positions and self._is_absent(r)]
         if not (behind or unknown):
             return None
         return Wait(number, sorted(behind + unknown), behind, call.needs_everyone)
@@ -240,10 +279,13 @@ class WaitGraph:
         return self._lost[place]
 
     def _is_lost(self, rank: int) -> bool:
-        return self.positions[rank].state in (KILLED, SILENT)
+        return self.positions[rank].state in (KILLED, SILENT, ABSENT)
+
+    def _is_absent(self, rank: int) -> bool:
+        return self.positions[rank].state == ABSENT
 
     def _has_been_asked(self, rank: int) -> bool:
-        return rank in self.positions and self.positions[rank].state != UNASKED
+        return rank in self.positions and self.positions[rank].state not in (UNASKED, ABSENT)
 
     def _count(self, rank: int, key: str, channel: str) -> int | None:
         """How many calls `rank` has launched in a channel of a group, if that is known."""
@@ -268,6 +310,29 @@ def _possibly_open(position: Position) -> Iterator[tuple[Launched, bool]]:
         # Without a count, its group has been destroyed or is out of step.
         if call.key in position.counts and (call.key in position.on_device or not has_returned):
             yield launched, is_awaited
+
+
+def _unfinished_call(position: Position) -> Launched | None:
+    """The call in which a rank's device or one of its threads is known to be."""
+    if position.device is not None:
+        return None if position.device.is_before else position.device.launched
+    last = {launched.thread: launched for launched in position.calls}
+    sure = [last[thread] for thread in position.threads.in_last_call if thread in last]
+    # A handle that is waited for may be that of a message which is older than these calls.
+    has_messages = any(map(ends_of, position.counts))
+    for launched in reversed(sure):
+        call = launched.call
+        if call.key in position.counts and (call.blocking or call.by_ddp or not has_messages):
+            return launched
+    return None
+
+
+def _device_lags(position: Position, key: str, number: int) -> bool:
+    """Whether a rank's device has yet to get to a call that its host has launched."""
+    if position.device is None:
+        return False
+    (at, call, _, _), is_before, _ = position.device
+    return call.key != key or at < number or (is_before and at == number)
 
 
 def _is_posted(rank: int, position: Position, launched: Launched) -> bool:

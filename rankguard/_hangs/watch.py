@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from rankguard._checks.mismatches import act_of_explaining
+from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange import budget
 from rankguard._exchange.messages import Explained, Here
 from rankguard._exchange.peers import Peers
+from rankguard._hangs.failure import ACT, Failure, failure_from, find_failure
 from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.inquiry import (
     Diagnosis,
@@ -18,17 +21,26 @@ from rankguard._hangs.inquiry import (
     diagnosis_from,
     last_positions,
 )
+from rankguard._hangs.meeting import Meeting
 from rankguard._hangs.open_stall import Routines, Stall
+from rankguard._hangs.own_failure import OwnFailure
 from rankguard._hangs.positions import encode_position, own_position
 from rankguard._hangs.program import Program, StallOutcomes
 from rankguard._hangs.stall import explain
 from rankguard._hangs.stall_clock import Activity, StallClock, Timer
-from rankguard._model.description import KILLED, LEFT, RUNNING, Position
+from rankguard._hangs.status import status_at
+from rankguard._model.description import KILLED, LEFT, RUNNING, UNASKED, DeviceWait, Position
+from rankguard._model.ending import Ending
+from rankguard._model.status import RankStatus
 
 # Before a hopeless rank exits, and its launcher kills the rest, the one that speaks has done so.
 _EXIT_SECONDS = 1.0
 _PAIRING_SECONDS = 0.2
 _TIMEOUT_IS_NEAR = "the timeout is about to run out, and the backend will then abort the process"
+
+
+class WatchOutcomes(Outcomes, StallOutcomes, Protocol):
+    """A meeting has no checks, so the watch makes its findings itself."""
 
 
 class _Answer(NamedTuple):
@@ -38,6 +50,8 @@ class _Answer(NamedTuple):
     waits: dict[int, float]
     stalls: set[Timer]
     has_failed: bool
+    device: DeviceWait | None = None
+    is_ending: bool = False
 
 
 class Watch:
@@ -45,13 +59,14 @@ class Watch:
         self,
         peers: Peers,
         program: Program,
-        outcomes: StallOutcomes,
+        outcomes: WatchOutcomes,
     ) -> None:
         self._peers, self._program, self._outcomes = peers, program, outcomes
         self.clock = StallClock(program, peers.world_size)
         self._stall_due = self._abort_due = self._exit_at = math.inf
         self._stall: Stall | None = None
         self._routines = Routines()
+        self._meeting: tuple[Meeting, WatchedGroup] | None = None
         self._looks_for_the_lost = self._has_ended = False
         self._last_look: object = None  # How things stood then.
         self._hurried: set[Timer] = set()
@@ -64,11 +79,17 @@ class Watch:
 
         self._failures: list[Callable[[], object]] = []  # To call once they are explained.
         self._explained: list[Activity] | None = None  # As it was at the last failure.
+        self._has_a_cause = False  # That failure has a finding, on this rank or on another.
+        # The peer that a call has lost was asked to stop, as this rank may be in a moment.
+        self.suspects_a_stop = False
+        self.own_failure = OwnFailure()
 
     def tick(self, now: float) -> None:
+        self._follow_meeting(now)
         self.clock.tick(now)
         self._stall_due, self._abort_due = self.clock.next_stalls()
         self._withdraw_if_ended(now)
+        self._note_excuse()
         self._looks_for_the_lost = True
         if self._exit_at == math.inf and self._is_in_a_mismatch(now):
             self._exit_at = now + _EXIT_SECONDS
@@ -109,11 +130,11 @@ class Watch:
         self._diagnosis_due = now + 2 * budget.longest_silence(size)
         self._next_inquiry = now + budget.interval_after(3, budget.POSITION_BYTES, size)
         self._withdraw_if_ended(now)
-        self._answered = self._answer(now)
+        own = self._position(RUNNING, now)
+        self._answered = self._answer(now)._replace(is_ending=own.ending is not None)
         neighbours = self._program.neighbours() if self._program.dead_neighbours() else {}
-        dead = {r: encode_position(p, r) for r, p in neighbours.items() if p.state == KILLED}
-        own = encode_position(self._position(RUNNING, now), self._peers.rank)
-        self._peers.post(sender, Here(turn, own, dead))
+        dead = {r: encode_position(p, r) for r, p in neighbours.items() if p.state != UNASKED}
+        self._peers.post(sender, Here(turn, encode_position(own, self._peers.rank), dead))
 
     def on_here(self, sender: int, here: Here) -> None:
         if self._inquiry is not None and self._inquiry.turn == here.turn:
@@ -123,6 +144,9 @@ class Watch:
         self._diagnosis_due = 0.0
         diagnosis = diagnosis_from(explained.diagnosis) if explained.diagnosis else None
         self.clock.clear(stall for stall in self._answered.stalls if stall.is_before_abort)
+        if self._answered.is_ending:
+            failure, is_awaited = explained.failure or (None, False)
+            self.own_failure.conclude(failure_from(failure), is_awaited)
         if self._failures and (diagnosis or self._answered.has_failed):
             self._finish_failure(diagnosis, has_store=True)
         elif diagnosis is not None and diagnosis.mismatch is not None:
@@ -136,6 +160,7 @@ class Watch:
 
     def on_failure(self, has_store: bool, done: Callable[[], object], now: float) -> None:
         """A call has failed for lack of a peer or of time. Call `done` once that is explained."""
+        self._follow_meeting(now)
         self._failures.append(done)
         if self._explained == self.clock.activity():
             self._finish_failure(None, has_store)
@@ -144,17 +169,36 @@ class Watch:
         diagnosis, stall = self._diagnose_alone(now), self._stall
         if diagnosis is None and stall is not None and not stall.has_ended(stall.waits):
             diagnosis = stall.diagnosis
-        if diagnosis is not None or not has_store:
+        was_suspected, self.suspects_a_stop = self.suspects_a_stop, False
+        if diagnosis and diagnosis.failure and diagnosis.failure.is_stop and not was_suspected:
+            self.suspects_a_stop = True
+            self._failures.pop()()
+        elif diagnosis is not None or not has_store:
             self._finish_failure(diagnosis, has_store)
 
+    def conclude_own_failure_alone(self, now: float) -> None:
+        """The ranks cannot be asked, so what this host knows has to do."""
+        positions = self._known_positions() | {self._peers.rank: self._position(RUNNING, now)}
+        self.own_failure.conclude(find_failure(positions, self._peers.world_size), False)
+
+    def report_failure(self, failure: Failure, has_store: bool) -> bool:
+        """Returns whether it stands. A rank that gloo has aborted over a mismatch is no failure."""
+        return not self._has_mismatch and self._outcomes.report_failure(
+            failure, lambda: not failure.is_told and self._is_first_to(ACT, has_store)
+        )
+
     def find_the_dead(self, now: float) -> list[int]:
-        """The ranks on this host that are newly found dead. A mismatch with one is reported."""
+        """The ranks on this host that are newly found dead. The cause is reported, if it shows."""
         if not self.clock.has_open_calls:
             return []
         dead = [r for r in self._program.dead_neighbours() if r not in self._peers.departed]
         diagnosis = self._diagnose_alone(now) if dead else None
         if diagnosis is not None and diagnosis.mismatch is not None:
             self._report(diagnosis, has_store=True)
+        elif dead and not self._own_ending:
+            failure = find_failure(self._known_positions(), self._peers.world_size)
+            if failure is not None and not failure.is_stop:
+                self.report_failure(failure, has_store=True)
         return dead
 
     def end(self, has_store: bool, now: float) -> None:
@@ -164,6 +208,7 @@ class Watch:
         """
         if self._has_ended:
             return
+        self._follow_meeting(now)
         self._withdraw_if_ended(now)
         diagnosis, stall = None, self._stall if self._stall and not self._stall.is_routine else None
         has_sent = any(group.trace.messages_begun for group in self.clock.groups)
@@ -175,7 +220,11 @@ class Watch:
             diagnosis = stall.diagnosis if stall and is_lost else None
         # A thread may listen for messages until its program is done.
         if diagnosis is not None and (diagnosis.mismatch or not diagnosis.launched.call.is_message):
-            self._report(diagnosis, has_store)
+            is_stop = diagnosis.failure is not None and diagnosis.failure.is_stop
+            if diagnosis.mismatch or not (is_stop or self._own_ending):
+                self._report(diagnosis, has_store)
+        if self._has_mismatch:
+            self._outcomes.excuse_the_dead()
         self.close_stall()
         self._has_ended = True
 
@@ -184,6 +233,11 @@ class Watch:
             self._stall, self._next_inquiry = None, 0.0
             self._outcomes.close_stall(notice)
 
+    def status(self, has_left: bool, now: float) -> RankStatus:
+        position = self._position(LEFT if has_left else RUNNING, now)
+        position.device = self.clock.stuck_device(now, seconds=0)
+        return status_at(position, self._peers.rank)
+
     def last_position(self, now: float) -> bytes:
         return encode_position(self._position(LEFT, now), self._peers.rank, is_brief=True)
 
@@ -191,18 +245,57 @@ class Watch:
     def _knows_of_abort(self) -> bool:
         return self._stall is not None and self._stall.knows_of_abort
 
+    @property
+    def _has_mismatch(self) -> bool:
+        return any(group.pairing.mismatched for group in self.clock.groups)
+
+    @property
+    def _own_ending(self) -> Ending | None:
+        self._program.identify(position := Position(RUNNING))
+        return position.ending
+
+    def _follow_meeting(self, now: float) -> None:
+        """Most are over long before this thread looks."""
+        meeting = self._program.meeting
+        if self._meeting is not None and self._meeting[0] is not meeting:
+            (_, group), self._meeting = self._meeting, None
+            if self._stall is not None and self._stall.group is group:
+                self._withdraw(now)
+            self.forget(group)
+        if meeting is not None and self._meeting is None:
+            self._meeting = meeting, meeting.watched(self._outcomes)
+            self.clock.add(self._meeting[1], meeting.since)
+
+    def _absent_ranks(self) -> list[int]:
+        """Those that have yet to announce a guard, unless they are known to run none."""
+        peers, states = self._peers, [group.state for group in self.clock.groups]
+        if any(s.channels.all_started and s.group.size == peers.world_size for s in states):
+            return []
+        ranks = (rank for rank in range(peers.world_size) if rank not in peers.departed)
+        absent = [rank for rank in ranks if not peers.is_reachable(rank)]
+        host = self._meeting[0].store_host if self._meeting else None
+        return [rank for rank in absent if rank != host] or absent
+
+    def _note_excuse(self) -> None:
+        has_lost = self._has_a_cause and self._explained == self.clock.activity()
+        is_hopeless = self._stall is not None and self._stall.diagnosis.is_hopeless
+        self._outcomes.note_excuse(
+            has_lost or is_hopeless or self._knows_of_abort or self._has_mismatch
+        )
+
     def _inquiry_due(self) -> float:
         if self._failures:
             return self._diagnosis_due
         due = max(self._stall_due, self._next_inquiry)
         if not self._knows_of_abort:
             due = min(due, self._abort_due)
-        return max(due, self._diagnosis_due)
+        return max(min(due, self.own_failure.inquiry_due), self._diagnosis_due)
 
     def _answer(self, now: float) -> _Answer:
         activity = dict(zip(self.clock.groups, self.clock.activity(), strict=True))
         waits = self._program.waiting_since()
-        return _Answer(activity, waits, self.clock.stalls(now), bool(self._failures))
+        device = self.clock.stuck_device(now)
+        return _Answer(activity, waits, self.clock.stalls(now), bool(self._failures), device)
 
     def _exit_if_due(self, now: float) -> None:
         if now >= self._exit_at:
@@ -227,16 +320,18 @@ class Watch:
         diagnosis = self._diagnose_alone(now, as_stalled=True)
         if diagnosis is None or diagnosis.mismatch or (group := self._group_for(diagnosis)) is None:
             return
+        if diagnosis.failure and diagnosis.failure.is_stop and not diagnosis.times_out:
+            return  # This rank's own signal may be waiting for its host to come back from a sync.
         if group.state.aborts_at_timeout and (diagnosis.is_hopeless or diagnosis.times_out):
-            diagnosis = diagnosis._replace(
-                speaks=self._speaks(diagnosis, has_store), times_out=True
-            )
-            self._open_stall(diagnosis, answer, now)
+            speaks = diagnosis.is_a_hang and self._speaks(diagnosis, has_store)
+            diagnosis = diagnosis._replace(speaks=speaks, times_out=True)
+            self._open_stall(diagnosis, answer, now, has_store)
 
     def _pair_first(self, now: float) -> bool:
         """Have the open calls paired, if that is still to do: it may explain or end the wait."""
         stalls = self.clock.stalls(now)
-        if self._failures or self._hurried >= stalls or now >= self._abort_due:
+        is_urgent = now >= min(self._abort_due, self.own_failure.inquiry_due)
+        if self._failures or self._hurried >= stalls or is_urgent:
             return False
         self._hurried = stalls
         for group in {stall.group for stall in stalls}:
@@ -248,10 +343,13 @@ class Watch:
         self._turn += 1
         self._diagnosis_due = now + 2 * budget.longest_silence(self._peers.world_size)
         if self._peers.mailbox.is_first_to(f"inquire/{self._turn}"):
-            self._inquiry = Inquiry(self._peers, self._turn, now)
+            self._inquiry = Inquiry(self._peers, self._turn, self._absent_ranks(), now)
 
     def _position(self, state: str, now: float) -> Position:
+        self._follow_meeting(now)
         position = own_position(state, self.clock.groups, self._program)
+        position.still = [group.trace.key for group in self.clock.still(now)]
+        position.device = self.clock.stuck_device(now)
         position.stalled = [
             stall.group.trace.key for stall in self.clock.stalls(now) if not stall.is_before_abort
         ]
@@ -269,13 +367,17 @@ class Watch:
 
     def _diagnose_alone(self, now: float, as_stalled: bool = False) -> Diagnosis | None:
         """A mismatch, or a wait for a rank that has ended, if this host's knowledge shows one."""
-        others = self._program.neighbours() | last_positions(self._peers)
+        others = self._known_positions()
         if not any(position.state in (LEFT, KILLED) for position in others.values()):
             return None
         own = self._position(RUNNING, now)
         if as_stalled:
             own.stalled, own.is_busy = list(own.paired), False
-        return diagnosis_for(self._peers.rank, explain(others | {self._peers.rank: own}))
+        rank, size = self._peers.rank, self._peers.world_size
+        return diagnosis_for(rank, explain(others | {rank: own}, size))
+
+    def _known_positions(self) -> dict[int, Position]:
+        return self._program.neighbours() | last_positions(self._peers)
 
     def _group_for(self, diagnosis: Diagnosis) -> WatchedGroup | None:
         key = diagnosis.launched.call.key
@@ -284,7 +386,9 @@ class Watch:
     def _finish_failure(self, diagnosis: Diagnosis | None, has_store: bool) -> None:
         if diagnosis is not None:
             self._report(diagnosis, has_store)
-        self._explained = self.clock.activity()
+        if self._explained != self.clock.activity():
+            self._explained, self._has_a_cause = self.clock.activity(), diagnosis is not None
+        self._note_excuse()
         failures, self._failures = self._failures, []
         for done in failures:
             done()
@@ -293,17 +397,22 @@ class Watch:
         """A hang starts as a warning. The reporter makes it an error if the process then fails."""
         if (group := self._group_for(diagnosis)) is not None:
             number, call = diagnosis.launched[:2]
-            was_logged = diagnosis.mismatch is None and self._knows_of_abort
-            speaks = not was_logged and self._speaks(diagnosis, has_store)
-            if diagnosis.mismatch is not None and call.is_message:
+            if diagnosis.failure is not None:
+                self.report_failure(diagnosis.failure, has_store)
+            elif diagnosis.is_a_hang:
+                hang = replace(diagnosis.problem, severity="warning")
+                speaks = not self._knows_of_abort and self._speaks(diagnosis, has_store)
+                group.pairing.report(number, call, hang, speaks)
+            elif diagnosis.mismatch is not None and call.is_message:
+                speaks = self._speaks(diagnosis, has_store)
                 group.pairing.report(number, call, diagnosis.problem, speaks)
             elif diagnosis.mismatch is not None:
+                speaks = self._speaks(diagnosis, has_store)
                 group.pairing.on_mismatch(
                     number, call, diagnosis.mismatch, diagnosis.problem, speaks
                 )
-            else:
-                hang = replace(diagnosis.problem, severity="warning")
-                group.pairing.report(number, call, hang, speaks)
+            if diagnosis.mismatch is not None:
+                self._outcomes.excuse_the_dead()
             if diagnosis.mismatch is None or diagnosis.mismatch.ends_pairing:
                 self.close_stall()
                 self.clock.clear(s for s in self.clock.timers() if s.group is group)
@@ -311,13 +420,20 @@ class Watch:
     def _speaks(self, diagnosis: Diagnosis, has_store: bool) -> bool:
         """True on exactly one of the ranks with this diagnosis. With no store, one on each host."""
         number, call = diagnosis.launched[:2]
-        channel = call.channel(self._peers.rank)
-        if has_store:
-            return self._peers.mailbox.is_first_to(f"explain/{channel}/{number}")
-        lower = (p for rank, p in self._program.neighbours().items() if rank < self._peers.rank)
-        return not any(p.state != KILLED and p.counts.get(channel) == number for p in lower)
+        act = act_of_explaining(call.channel(self._peers.rank), number)
+        if has_store and diagnosis.mismatch is None:
+            return self._peers.mailbox.is_first_to(act)
+        return self._is_first_to(act, has_store)
 
-    def _open_stall(self, diagnosis: Diagnosis, answer: _Answer, now: float) -> None:
+    def _is_first_to(self, act: str, has_store: bool) -> bool:
+        """For what a launcher may tell too, which may find no store."""
+        if not self._program.is_first_on_host(act):
+            return False
+        return not has_store or self._peers.mailbox.is_first_to(act)
+
+    def _open_stall(
+        self, diagnosis: Diagnosis, answer: _Answer, now: float, has_store: bool = True
+    ) -> None:
         group = self._group_for(diagnosis)
         if group is None or group not in answer.activity:
             return
@@ -327,17 +443,25 @@ class Watch:
         starts = [timer.since for timer in answer.stalls if timer.group is group]
         began = min(starts, default=min([now, self.clock.still_since(group), *waits.values()]))
         stall = Stall(diagnosis, group, answer.activity[group], group.trace.paired, waits, began)
-        if stall.has_ended(self._program.waiting_since()):
+        stall.device = answer.device if diagnosis.has_everyone else None
+        if self._has_ended_by_now(stall):
             return
         earlier, self._stall = self._stall or stall, stall
         is_new = earlier is stall or earlier.is_routine
-        if is_new and not diagnosis.times_out and self._routines.covers(stall, now):
+        if not diagnosis.is_a_hang:
+            stands = not diagnosis.failure or self.report_failure(diagnosis.failure, has_store)
+            stall.knows_of_abort = diagnosis.times_out or earlier.knows_of_abort
+            self._outcomes.close_stall(None)
+            if stands and diagnosis.is_hopeless:
+                self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
+        elif is_new and not diagnosis.times_out and self._routines.covers(stall, now):
             stall.is_routine = True
         else:
             self._tell(stall, earlier, now)
         # Ask again from time to time: a rank that was only slow may have ended since.
         self._next_inquiry = max(self._next_inquiry, now + limit)
         self._withdraw_if_ended(now)  # The program has run while that was written.
+        self._note_excuse()
 
     def _tell(self, stall: Stall, earlier: Stall, now: float) -> None:
         """Keep the `hang` that the stall would be. If the process is about to end, give it now."""
@@ -362,8 +486,13 @@ class Watch:
         if stands and diagnosis.is_hopeless:
             self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
 
+    def _has_ended_by_now(self, stall: Stall) -> bool:
+        if stall.device is not None:
+            return stall.device != self._program.device_wait()
+        return stall.has_ended(self._program.waiting_since())
+
     def _withdraw_if_ended(self, now: float) -> None:
-        if self._stall is not None and self._stall.has_ended(self._program.waiting_since()):
+        if self._stall is not None and self._has_ended_by_now(self._stall):
             self._routines.learn(self._stall, now)
             self._withdraw(now)
 

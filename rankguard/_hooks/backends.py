@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rankguard._hooks.rules import GLOO, kind_of, option_of
-from rankguard._hooks.stores import address_of
+from rankguard._hooks.stores import address_of, innermost
 from rankguard._model.call import Group
 
 _c10d: Any = torch._C._distributed_c10d
@@ -102,8 +102,9 @@ def is_second_world(group: Any) -> bool:
     if global_ranks_of(group) != tuple(range(group.size())):
         return False
     # A group that was split from another has a clone of its store.
-    is_elsewhere = address_of(_api._world.pg_map[group][1]) != address_of(default_store())
-    return is_elsewhere or dist.get_rank() >= group.size()
+    stores = _api._world.pg_map[group][1], default_store()
+    own, jobs = (address_of(store) or innermost(store) for store in stores)
+    return own != jobs or dist.get_rank() >= group.size()
 
 
 # Torch has renamed these two, and warns about the old names.

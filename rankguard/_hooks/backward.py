@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -35,7 +36,8 @@ passes = 0  # How many times one has entered it.
 served: dict[int, int] = {}  # For each of torch's threads, the caller that it last made a call for.
 
 
-def install_backward_hook(patches: Patches) -> None:
+def install_backward_hook(patches: Patches, on_end: Callable[[BaseException | None], None]) -> None:
+    """`on_end` is called after each outermost pass, with its exception if it has one."""
     inner = getattr(torch.autograd, _ENTRY)
 
     def register(frame: FrameType) -> None:
@@ -46,17 +48,24 @@ def install_backward_hook(patches: Patches) -> None:
         if _graph_task() < 0:  # If not it is nested, as for a checkpoint.
             callers[thread] = Caller(thread, frame, copy_context())
 
-    register_caller = untraced(register)
+    register_caller, tell_of_end = untraced(register), untraced(on_end)
 
     # Not through `untraced`, since Dynamo must go on tracing whatever the pass runs.
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         is_outermost = threading.get_ident() not in callers
         try:
             register_caller(sys._getframe())
-            return inner(*args, **kwargs)
+            result = inner(*args, **kwargs)
+        except BaseException as error:
+            if is_outermost:
+                tell_of_end(error)
+            raise
         finally:
             if is_outermost:
                 callers.pop(threading.get_ident(), None)
+        if is_outermost and _graph_task() < 0:
+            tell_of_end(None)
+        return result
 
     # Torch's compiler copies the one name to the other.
     for module in (torch.autograd.graph, torch.autograd):

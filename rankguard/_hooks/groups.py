@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -41,6 +43,9 @@ def install_group_hooks(patches: Patches, listener: GroupListener) -> None:
         raise AttributeError("_new_process_group_helper does not have the arguments that we know")
     # Public functions may have been imported before us. These helpers are looked up at each call.
     patches.wrap(_api, "_new_process_group_helper", _creating(listener))
+    patches.wrap(
+        sys.modules[dist.rendezvous.__module__], "_create_c10d_store", _connecting(listener)
+    )
     patches.wrap(_api, "_new_group_with_tag", _requesting(listener))
     wrap_public("split_group", _splitting(listener))
     # `DeviceMesh` has imported `split_group` by name. Only newer versions of torch have these two.
@@ -75,22 +80,48 @@ def _creating(listener: GroupListener) -> Wrapper:
         is_numbered = size >= 0  # MPI numbers its ranks itself.
         if is_default and is_numbered:
             listener.job_starting(given["store"], int(given["group_rank"]), int(size))
+        is_of_the_job = is_default or (dist.is_initialized() and given["store"] is default_store())
         try:
+            if is_of_the_job and is_numbered:
+                with log_internal_errors:
+                    timeout = (given.get("timeout") or timedelta.max).total_seconds()
+                    members = [int(rank) for rank in ranks] or range(size)
+                    listener.meeting_starting(str(given.get("group_name")), members, timeout)
             result = wrapped(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
+            with log_internal_errors:
+                listener.meeting_ended(error)
             if is_default:  # Another attempt may need the store's port.
                 with log_internal_errors:
                     listener.group_ending(None, may_raise=False)
             raise
+        listener.meeting_ended(None)
         if isinstance(group := result[0], dist.ProcessGroup):
             if is_default and not is_numbered:
                 listener.job_starting(given["store"], group.rank(), size := group.size())
             with log_internal_errors:
-                if is_default or (dist.is_initialized() and given["store"] is default_store()):
+                if is_of_the_job:
                     listener.group_created(group, [int(r) for r in ranks] or range(size))
                 else:
                     listener.second_world_created(group)
         return result
+
+    return wrapper
+
+
+def _connecting(listener: GroupListener) -> Wrapper:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        done = None
+        with log_internal_errors:
+            given = _arguments(wrapped, args, kwargs)
+            names = "hostname", "port", "rank", "world_size"
+            if not dist.is_initialized():  # If it is, this store is for a second world.
+                done = listener.store_connecting(*(given[name] for name in names))
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            if done is not None:
+                done()
 
     return wrapper
 

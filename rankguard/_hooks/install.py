@@ -6,10 +6,12 @@ from rankguard._hooks.autograd import install_gradient_hooks
 from rankguard._hooks.backward import install_backward_hook
 from rankguard._hooks.bypass import install_bypass_hooks
 from rankguard._hooks.devices import install_device_hooks
+from rankguard._hooks.exits import install_exit_hooks
 from rankguard._hooks.frameworks import ddp, deepspeed, fsdp1, fsdp2, megatron
 from rankguard._hooks.fsdp import install_fsdp_labels
 from rankguard._hooks.groups import install_group_hooks
 from rankguard._hooks.kernels import install_kernels
+from rankguard._hooks.launchers import install_launcher_hooks
 from rankguard._hooks.listener import CallListener, GroupListener, TrainingListener
 from rankguard._hooks.optimizers import install_optimizer_hooks
 from rankguard._hooks.patches import Patches
@@ -32,7 +34,9 @@ def install_hooks(
         install_window_hooks(patches, calls)
         install_device_hooks(patches, calls)
         install_group_hooks(patches, groups)
-        install_backward_hook(patches)
+        install_exit_hooks(patches, groups)
+        install_launcher_hooks(patches, groups.stopping_workers)
+        install_backward_hook(patches, calls.backward_ended)
         install_fsdp_labels(patches)
         install_gradient_hooks(patches)
         training.install(patches)

@@ -152,15 +152,18 @@ def _call_kernel(op: Any, named: Op, row: Row | None, listener: CallListener) ->
         call = Call(named, route, group, device, kind, blocking, site, thread, label, context)
         if reduce_op_at:
             call.reduce_op = _name_of(args[reduce_op_at], caller)
-        if row is not None:
-            if has_parts:
-                call.parts = len(args[1])
-            listener.collective(call, partial(row.lay_out, group, kind, args), launch)
-        elif tag_at:
-            call.tag = args[tag_at]
-            listener.message(call, args[0], launch)
-        else:
-            listener.collective_without_slots(call, args[0] if has_data else (), launch)
+        try:
+            if row is not None:
+                if has_parts:
+                    call.parts = len(args[1])
+                listener.collective(call, partial(row.lay_out, group, kind, args), launch)
+            elif tag_at:
+                call.tag = args[tag_at]
+                listener.message(call, args[0], launch)
+            else:
+                listener.collective_without_slots(call, args[0] if has_data else (), launch)
+        finally:
+            listener.launch_ended(call, launch)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         tracer, launch = set_eval_frame(None), None  # As `untraced` does, with one call less.
@@ -189,6 +192,8 @@ def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
         keys, thread = _keys_seen.get(keyset.raw_repr()) or _read_keys(keyset), program_thread()
         try:
             waits[thread] = monotonic(), False
+            if not keys.is_fake:
+                listener.wait_starting(thread)
             result = op.redispatch(keys.beneath_us, waited)
         except Exception as error:
             if means_lost_contact(error):
@@ -197,6 +202,8 @@ def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
             raise
         finally:
             waits.pop(thread, None)
+        if not keys.is_fake:
+            listener.wait_ended(thread)
         if listener.watching and not keys.is_fake:
             with log_internal_errors:
                 listener.tensors_waited(waited if isinstance(waited, list) else [waited])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from rankguard._hooks.frameworks.wrapper import Wrapper
 from rankguard._hooks.launch import Launch
+from rankguard._hooks.launchers import Statuses
 from rankguard._hooks.patches import Patches
 from rankguard._model.call import Call, LayOut
 from rankguard._model.site import Site
@@ -45,6 +46,16 @@ class CallListener(Protocol):
     def lost_contact(self) -> None:
         """A call has failed, for lack of a peer or of time. The program is about to learn that."""
 
+    def launch_ended(self, call: Call, launch: Launch) -> None:
+        """After `collective`, `collective_without_slots` or `message`, even if that has raised."""
+
+    def wait_starting(self, thread: int) -> None: ...
+
+    def wait_ended(self, thread: int) -> None: ...
+
+    def backward_ended(self, error: BaseException | None) -> None:
+        """For the outermost pass, with its exception if it has one."""
+
     def completed(self, work: Any, waited: bool, with_timeout: bool = False) -> None: ...
 
     def window_closed(self, work: Any) -> None:
@@ -63,6 +74,14 @@ class CallListener(Protocol):
 class GroupListener(Protocol):
     def job_starting(self, store: Any, rank: int, size: int) -> None: ...
 
+    def store_connecting(self, host: str, port: int, rank: int, size: int) -> Callable[[], None]:
+        """Returns what to call once the store is there, or cannot be had."""
+
+    def meeting_starting(self, name: str, ranks: Sequence[int], timeout: float) -> None:
+        """A group is about to be made, for which its backend may wait for all the members."""
+
+    def meeting_ended(self, error: BaseException | None) -> None: ...
+
     def job_shrunk(self, process_group: Any) -> None:
         """The job has ended, and its survivors go on in this default group, with new ranks."""
 
@@ -79,6 +98,12 @@ class GroupListener(Protocol):
 
     def group_ending(self, process_group: Any | None, may_raise: bool) -> None:
         """`None` stands for the whole job."""
+
+    def exit_called(self, status: int, is_final: bool) -> None:
+        """`is_final` for `os._exit`, which cannot be caught, and runs no exit handler."""
+
+    def stopping_workers(self, statuses: Statuses, is_for_a_failure: bool) -> None:
+        """This process is a launcher, and is about to stop its workers."""
 
     def ranks_requested(
         self, op: str, process_group: Any, asked: Sequence[int], site: Site

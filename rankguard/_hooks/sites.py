@@ -13,6 +13,7 @@ import xxhash
 
 from rankguard._base.cache import BoundedCache
 from rankguard._hooks.backward import backward_caller, callers
+from rankguard._hooks.purposes import purpose_of
 from rankguard._hooks.stacks import is_decorators, short_stack
 from rankguard._model.site import (
     SIGNATURE_LEVELS,
@@ -147,6 +148,7 @@ def read_site(frames: list[FrameType]) -> Site:
         (module_of(f), f.f_code.co_name) for f in frames if not is_within(module_of(f), _DISPATCH)
     )
     caller = next(entries, ("", ""))
+    of_torch = frames[: frames.index(outside_torch[0])] if outside_torch else frames
     site_at = outside_torch.index(site) if site in outside_torch else 0
     depths = _depths(outside_torch, own or outside_torch)
     return Site(
@@ -171,6 +173,7 @@ def read_site(frames: list[FrameType]) -> Site:
         and not any(module == "torch.nn.modules._functions" for module, _ in functions),
         in_destructor=any(frame.f_code.co_name == "__del__" for frame in frames),
         shadows=any(module_of(frame) == "torch.distributed.algorithms.join" for frame in frames),
+        purpose=purpose_of([(module_of(frame), frame.f_code.co_name) for frame in of_torch]),
     )
 
 

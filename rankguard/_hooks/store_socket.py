@@ -12,7 +12,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from rankguard._base.signals import is_interruption
 T = TypeVar("T")
 
 PREFIX = "rankguard"  # Of all our keys.
+QUEUES, KEYS = "queues", "keys"  # The kinds of inbox.
 
 _VALIDATE = b"\0" + struct.pack("=I", 0x3C85F7CE)
 _SET, _GET, _ADD, _CHECK, _WAIT, _DELETE = b"\x01", b"\x03", b"\x04", b"\x05", b"\x06", b"\x08"
@@ -32,6 +33,7 @@ _PRESENT = b"\0"
 _CONNECT_SECONDS, _RECONNECT_SECONDS, _CLOSE_SECONDS = 30.0, 2.0, 0.2
 _PAUSES_BETWEEN_ATTEMPTS = 0.02, 0.05, 0.1, 0.2, 0.5, 1.0
 _SEND_BYTES = 1 << 20
+_KEYS_AT_ONCE = 256  # So that the job's own requests never queue behind many.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -247,3 +249,36 @@ class StoreSocket:
                 stream.read_integer()
                 messages.append(stream.read_value())
         return messages
+
+
+class StoreVisit:
+    """A connection from outside the job. It never waits in the server, and no request is slow."""
+
+    def __init__(self, host: str, port: int, seconds: float) -> None:
+        self._stream = _Stream(host, port, seconds, "probe")
+
+    def read_all(self, keys: Sequence[str]) -> list[bytes | None]:
+        stream, values = self._stream, list[bytes | None]()
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            names = [_key(key) for key in keys[start : start + _KEYS_AT_ONCE]]
+            stream.send(b"".join(_CHECK + _ONE_KEY + name for name in names))
+            present = {name: stream.read(1) == _PRESENT for name in names}
+            stream.send(b"".join(_GET + name for name in names if present[name]))
+            values += [stream.read_value() if present[name] else None for name in names]
+        return values
+
+    def write(self, key: str, value: bytes) -> None:
+        self._stream.send(_SET + _key(key) + _sized(value))
+
+    def add(self, key: str, amount: int) -> int:
+        self._stream.send(_ADD + _key(key) + _INTEGER.pack(amount))
+        return self._stream.read_integer()
+
+    def enqueue(self, inbox: str, message: bytes) -> None:
+        """For a server that has queues."""
+        self._stream.send(_PUSH + _key(inbox) + _sized(message))
+        self.write(bell_of(inbox), b"!")
+
+    def close(self) -> None:
+        with self._stream.socket, contextlib.suppress(OSError):
+            self.read_all(["probe"])  # Its reply shows that the writes are done.

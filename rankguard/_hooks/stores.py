@@ -15,9 +15,7 @@ import torch.distributed as dist
 from rankguard._base.bell import Bell
 from rankguard._base.signals import is_interruption
 from rankguard._base.text import first_line
-from rankguard._hooks.store_socket import PREFIX, StoreSocket, bell_of, has_queues
-
-QUEUES, KEYS = "queues", "keys"
+from rankguard._hooks.store_socket import KEYS, PREFIX, QUEUES, StoreSocket, bell_of, has_queues
 
 _PROGRAMS_DESCRIPTORS = 512
 _CONNECT_TIMEOUT = timedelta(seconds=30)
@@ -96,12 +94,12 @@ def _unless_unreachable() -> Iterator[None]:
             raise
 
 
-def address_of(store: Any) -> object:
-    """Equal for a store and its clones, whatever their prefixes."""
+def address_of(store: Any) -> str:
+    """As in `JobAddress`. It is equal for a store and its clones, whatever their prefixes."""
     store = innermost(store)
     if isinstance(store, dist.TCPStore):
-        return store.host, store.port
-    return cast(Any, store).path if isinstance(store, dist.FileStore) else store
+        return f"{store.host}:{store.port}"
+    return os.path.abspath(cast(Any, store).path) if isinstance(store, dist.FileStore) else ""
 
 
 def store_in(folder: str) -> Any:
@@ -119,8 +117,12 @@ def is_placeholder(store: Any) -> bool:
 
 def may_host_store(store: Any, rank: int) -> bool:
     """Whether the store's server may end with this process. Under torchrun it does not."""
-    under_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return rank == 0 and not under_agent and isinstance(innermost(store), dist.TCPStore)
+    return rank == 0 and not is_under_an_agent() and isinstance(innermost(store), dist.TCPStore)
+
+
+def is_under_an_agent() -> bool:
+    """Whether torchrun serves the store."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def innermost(store: Any) -> Any:

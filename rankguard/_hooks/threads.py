@@ -12,13 +12,18 @@ from time import monotonic
 from types import FrameType
 from typing import Any, cast
 
+import torch
+
 from rankguard._hooks.backward import is_any_backward_running, is_in_backward, served
 from rankguard._hooks.sites import frames_from, is_within, module_of, read_site
-from rankguard._model.description import UNKNOWN_THREAD, Launched, Threads
-from rankguard._model.site import is_installed
+from rankguard._model.description import MEETING, UNKNOWN_THREAD, Launched, Threads
+from rankguard._model.site import Site, is_installed
 
 # For each thread in `Work.wait` or `wait_tensor`: since when, and whether it gave a timeout.
 waits: dict[int, tuple[float, bool]] = {}
+# For each thread that may be waiting in C++, as in DDP's `backward()`: since when, and for which
+# Work. With no Work, it is sure to be waiting.
+unseen_waits: dict[int, tuple[float, Any]] = {}
 
 _WAITING_MODULES = ("rankguard._hooks.work", "rankguard._hooks.launch", "torch._ops")
 # Threads that run only these serve the program, and never make a collective.
@@ -39,7 +44,9 @@ _BYSTANDERS = (
     "wandb",
 )
 _LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", re.IGNORECASE)
+_FROM_A_BACKEND = re.compile(r"gloo/|ProcessGroup|monitoredBarrier|NCCL|^Operation timed out!")
 
+_is_completed = torch.distributed.Work.is_completed  # As it is before our hook.
 _listed: dict[int, threading.Thread] = cast(Any, threading)._active
 
 
@@ -74,12 +81,23 @@ os.register_at_fork(after_in_child=lambda: Polls.__init__(polls))
 def waiting_since() -> dict[int, float]:
     """When each thread began the wait that it is in. Polling comes under `UNKNOWN_THREAD`."""
     found = {thread: since for thread, (since, _) in waits.copy().items()}
+    for thread, (since, work) in unseen_waits.copy().items():
+        if work is None or not _is_completed(work):
+            found.setdefault(thread, since)
     return found | {UNKNOWN_THREAD: since} if (since := polls.since()) < math.inf else found
 
 
 def means_lost_contact(error: BaseException | None) -> bool:
     """Whether a call failed for lack of a peer or of time, and not over its own arguments."""
     return isinstance(error, RuntimeError) and bool(_LOST_CONTACT.search(str(error)[:1000]))
+
+
+def is_from_a_lost_call(error: BaseException | None) -> bool:
+    """Like `means_lost_contact`, for an error that may as well be a data loader's or a socket's."""
+    is_backends = isinstance(error, torch.distributed.DistError) or (
+        isinstance(error, RuntimeError) and bool(_FROM_A_BACKEND.search(str(error)[:1000]))
+    )
+    return is_backends and (means_lost_contact(error) or "monitoredBarrier" in str(error))
 
 
 def read_threads(calls: Sequence[Launched]) -> Threads:
@@ -97,15 +115,21 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
         _is_at_its_last_call(stack, last_calls.get(ident)) for ident, stack in stacks.items()
     )
     is_single = len(others) + len(waiting) == 1 and not is_any_backward_running()
-    places: list[tuple[tuple[int, ...], tuple[str, ...], str]] = []
+    places: list[tuple[tuple[int, ...], Site, str, int]] = []
     for ident in dict.fromkeys([*[launched.thread for launched in calls[-1:]], main]):
         if ident in stacks and (site := read_site(stack := stacks[ident])).stack:
             # The thread that makes the calls matters most, unless it only serves the program.
             is_daemon = getattr(_listed.get(ident), "daemon", True)
             order = is_installed(site.where), is_daemon, len(places)
-            places.append((order, site.lines, _inside(stack, site.where)))
-    _, lines, inside = min(places, default=((), (), ""))
-    return Threads(lines, inside, tuple(waiting), may_go_on, may_be_waiting, is_single)
+            places.append((order, site, _inside(stack, site.where), ident))
+    sure = tuple(i for i in waiting if _is_in_its_last_call(i, stacks[i], last_calls.get(i)))
+    threads = Threads((), "", tuple(waiting), may_go_on, may_be_waiting, is_single, (), sure)
+    if not places:
+        return threads
+    _, site, inside, ident = min(places, key=lambda place: place[0])
+    return threads._replace(
+        lines=site.lines, inside=inside, library_lines=site.library_lines, handling=_handled(ident)
+    )
 
 
 def _stacks() -> dict[int, list[FrameType]]:
@@ -121,6 +145,8 @@ def _stacks() -> dict[int, list[FrameType]]:
 
 def _waits(ident: int, stack: list[FrameType], last_calls: dict[int, Launched]) -> bool:
     module = module_of(stack[0])
+    if ident in last_calls and last_calls[ident].call.pattern == MEETING:
+        return True
     if is_within(module, _WAITING_MODULES) and (ident in waits or module.endswith(".launch")):
         return True
     # DDP waits in C++, beneath the very line from which it has launched its call.
@@ -132,6 +158,22 @@ def _is_at_its_last_call(stack: list[FrameType], last: Launched | None) -> bool:
     if last is None or last.call.blocking:
         return False
     return read_site(stack).signature.hex() == last.call.stack
+
+
+def _is_in_its_last_call(ident: int, stack: list[FrameType], last: Launched | None) -> bool:
+    """For a thread that waits. It may do so for a call of a group that we do not watch."""
+    if last is None:
+        return False
+    if read_site(stack).signature.hex() != last.call.stack:
+        return ident in waits and not last.call.blocking
+    return last.call.blocking or ident in waiting_since()
+
+
+def _handled(ident: int) -> str:
+    """The type of the exception that a thread is handling, as in a `finally`."""
+    handled: Any = sys._current_exceptions().get(ident)
+    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    return type(error).__name__ if isinstance(error, Exception) else ""
 
 
 def _is_bystander(stack: list[FrameType]) -> bool:

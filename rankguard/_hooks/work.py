@@ -68,9 +68,11 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         try:
             thread = program_thread() if callers else get_ident()
             waits[thread] = monotonic(), bool(args or kwargs)
+            listener.wait_starting(thread)
             result = inner_wait(self, *args, **kwargs)
             waited = True
             waits.pop(thread, None)
+            listener.wait_ended(thread)
             listener.completed(self, True, bool(args or kwargs))
         except BaseException as error:
             if waited or is_interruption(error):  # The program may now reuse the output unseen.

@@ -15,6 +15,7 @@ from rankguard._base.text import indented, printable
 from rankguard._base.threads import passed_over_by_joins
 from rankguard._logging.log_context import in_log_context
 from rankguard._model.finding import Finding, origin_lines
+from rankguard._model.notice import Notice
 
 _logger = logging.getLogger("rankguard")
 _json = False
@@ -34,6 +35,10 @@ def stall(headline: str, found: Finding) -> None:
     lines = [f"rankguard: {headline}", *indented(found.detail, found.remedy)]
     message = "\n".join(map(printable, lines + origin_lines(found.context, found.stack)))
     in_log_context(found.context, _emit, "warning", found.kind, message, {"finding": found})
+
+
+def told(notice: Notice) -> None:
+    _emit("warning", notice.kind, str(notice), notice.facts)
 
 
 def warning(event: str, message: str, **fields: Any) -> None:

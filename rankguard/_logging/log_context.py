@@ -41,6 +41,10 @@ def set_step(step: int | None) -> None:
     _step = "" if step is None else str(step)
 
 
+def current_step() -> int | None:
+    return int(_step) if _step else None
+
+
 def copy_log_context(outer: Context | None = None) -> str:
     """The step, and this thread's variables over those in `outer`."""
     global _last

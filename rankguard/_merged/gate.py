@@ -37,6 +37,7 @@ def shortfalls_of(report: MergedReport, gate: Gate) -> list[str]:
             not report.processes and "no process has left a report",
             report.missing_ranks and f"there is no report from {ranks_text(report.missing_ranks)}",
             report.unfinished_ranks and f"{ranks_text(report.unfinished_ranks)} did not finish",
+            report.running_ranks and f"{ranks_text(report.running_ranks)} did not finish yet",
             report.crashed_ranks and f"{ranks_text(report.crashed_ranks)} crashed",
             report.spoilt and f"{first_few(report.spoilt, short_site, ', ')} cannot be read whole",
         ]

@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from rankguard._base.text import plural, printable
 from rankguard._merged.gate import Outcome
 from rankguard._merged.merge import MergedFinding, MergedReport
-from rankguard._merged.render import caveats, finding_lines, text_of, title_of, verdict_line
+from rankguard._merged.render import (
+    caveats,
+    finding_lines,
+    notice_lines,
+    notices_to_show,
+    text_of,
+    title_of,
+    verdict_line,
+)
 
 _MOST_OF_A_LEVEL = 10  # GitHub shows no more annotations than this for one step.
 _IN_A_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
@@ -26,6 +34,9 @@ def workflow_commands(report: MergedReport, outcome: Outcome) -> Iterator[str]:
         "error", errors, _MOST_OF_A_LEVEL - 1 if shortfalls else _MOST_OF_A_LEVEL
     )
     yield from _annotations("warning", warnings, _MOST_OF_A_LEVEL)
+    for notice in notices_to_show(report)[: _MOST_OF_A_LEVEL - 1]:
+        text = "\n".join(printable(text_of(line)) for line in notice_lines(notice))
+        yield _command("notice", text, title=f"rankguard: {printable(notice['kind'])}")
     if notes := list(map(printable, caveats(report))):
         yield _command("notice", "\n".join(notes), title="rankguard: this report has gaps")
     yield text_of(verdict_line(report, outcome))

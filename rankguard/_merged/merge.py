@@ -7,18 +7,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from rankguard._merged.incidents import job_in, keys_of
+from rankguard._merged.liveness import is_running
 from rankguard._merged.post_mortem import find_mismatches
 from rankguard._merged.reader import ProcessReport, read_reports, report_paths
-from rankguard._model.finding import Finding, identity_of
+from rankguard._model.finding import Finding
 from rankguard._model.settings import is_ignored
 from rankguard._model.site import Site
 from rankguard._report.report_file import FORMAT_VERSION, Record
 from rankguard._report.summary import Count
 
 _MEMBERSHIP = "rank", "world_size", "jobs"
+_OF_A_NOTICE = "kind", "headline", "detail", "facts", "time", "withdrawal"
 
 
-@dataclass
+@dataclass(eq=False)
 class MergedFinding:
     first: Record
     count: int = 0
@@ -72,7 +75,11 @@ class MergedReport:
     checks: dict[str, Count] = field(default_factory=dict)
     missing_ranks: list[int] = field(default_factory=list)
     unfinished_ranks: list[int] = field(default_factory=list)
+    running_ranks: list[int] = field(default_factory=list)
+    is_sure_to_run: bool = True  # If not, some of those are on other hosts, and may just have died.
     crashed_ranks: list[int] = field(default_factory=list)
+    notices: list[Record] = field(default_factory=list)
+    progress: dict[int, Record] = field(default_factory=dict)  # By rank.
     damaged: dict[str, str] = field(default_factory=dict)
     spoilt: list[str] = field(default_factory=list)  # Of those files, the ones that are reports.
 
@@ -106,6 +113,10 @@ class MergedReport:
         return sum((place.chaos for place in self.coverage), Counter[str]())
 
     @property
+    def stragglers(self) -> list[Record]:
+        return [each for notice in self.notices for each in notice["facts"].get("stragglers", ())]
+
+    @property
     def is_empty(self) -> bool:
         """Whether nothing was checked."""
         return not (self.verified or self.paired or self.compared)
@@ -126,10 +137,13 @@ class MergedReport:
             },
             "findings": [finding.as_dict() for finding in self.findings],
             "ignored": [finding.as_dict() for finding in self.ignored],
+            "notices": [{name: notice[name] for name in _OF_A_NOTICE} for notice in self.notices],
+            "stragglers": self.stragglers,
             "coverage": [place.as_dict() for place in self.coverage],
             "pairing": [vars(place) for place in self.pairing],
             "missing_ranks": self.missing_ranks,
             "unfinished_ranks": self.unfinished_ranks,
+            "running_ranks": self.running_ranks,
             "crashed_ranks": self.crashed_ranks,
             "damaged": self.damaged,
         }
@@ -161,9 +175,16 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
                 crashed.add(report.header["rank"])
             if not report.ended:
                 unfinished.append(report.header)
+            if report.progress:
+                merged.progress[report.header["rank"]] = report.progress
         for record in report.findings:
-            _add_finding(findings, record, ignore)
+            _add_finding(findings, record, job_in(report.header), ignore)
             found_at.add(_call_of(record))
+        merged.notices += [
+            notice
+            for notice in report.notices
+            if not is_ignored(notice["kind"], Site(notice["site"]), ignore)
+        ]
         for record in report.counters:
             _add_counters(coverage, record)
         for record in report.pairings:
@@ -176,16 +197,24 @@ def merge(reports: Iterable[ProcessReport], ignore: Sequence[str] = ()) -> Merge
             count = Count(compared + record["compared"], skipped + Counter(record["not_compared"]))
             if any(count):
                 merged.checks[record["name"]] = count
-    for record in find_mismatches(unfinished):
+    for header, record in find_mismatches(unfinished):
         if _call_of(record) not in found_at:
-            _add_finding(findings, record, ignore)
+            _add_finding(findings, record, job_in(header), ignore)
 
-    for finding in sorted(findings.values(), key=lambda f: (not f.is_error, f.first["time"])):
+    for finding in sorted(
+        dict.fromkeys(findings.values()), key=lambda f: (not f.is_error, f.first["time"])
+    ):
         (merged.ignored if finding.first.get("ignored") else merged.findings).append(finding)
     merged.coverage = sorted(coverage.values(), key=_place_order)
     merged.pairing = sorted(pairing.values(), key=_place_order)
     merged.missing_ranks, merged.crashed_ranks = _missing_ranks(headers), sorted(crashed)
-    merged.unfinished_ranks = sorted({header["rank"] for header in unfinished})
+    ranks: dict[bool | None, set[int]] = defaultdict(set)
+    for header in unfinished:
+        ranks[is_running(header)].add(header["rank"])
+    merged.unfinished_ranks = sorted(ranks[False])
+    merged.running_ranks = sorted(ranks[True] | ranks[None])
+    merged.is_sure_to_run = not ranks[None]
+    merged.notices.sort(key=lambda notice: notice["time"])
     return merged
 
 
@@ -216,15 +245,22 @@ def _call_of(finding: Record) -> str:
 
 
 def _add_finding(
-    findings: dict[tuple[object, ...], MergedFinding], record: Record, ignore: Sequence[str]
+    findings: dict[tuple[object, ...], MergedFinding],
+    record: Record,
+    job: str | None,
+    ignore: Sequence[str],
 ) -> None:
     if ignore and is_ignored(record["kind"], Site(record["site"], record.get("via")), ignore):
         record = record | {"ignored": True}
-    # Nodes may keep the same program and libraries in different folders.
-    source, via = str(record.get("source") or ""), record.get("via")
-    site = os.path.basename(record["site"]) if source else record["site"]
-    key = source, *identity_of(record | {"site": site, "via": via and os.path.basename(via)})
-    finding = findings.get(key) or findings.setdefault(key, MergedFinding(record))
+    keys = keys_of(record, job)
+    finding = next((findings[key] for key in keys if key in findings), MergedFinding(record))
+    for key in keys:
+        findings.setdefault(key, finding)
+    if record["kind"] == "rank_failed":  # Its victims repeat it, and may know less of it.
+        finding.first = min(finding.first, record, key=lambda f: (f["severity"], f["time"]))
+        finding.count, finding.hosts = 1, {finding.first["host"]}
+        finding.ranks = {r for r in [finding.first.get("global_rank")] if r is not None}
+        return
     if record["time"] < finding.first["time"]:
         finding.first = record
     finding.count += record["count"]

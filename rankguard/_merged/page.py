@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rankguard._base.text import context_text, printable, ranks_text, short_frame, short_site
 from rankguard._merged import render
+from rankguard._merged.charts import charts_of
 from rankguard._merged.gate import CLEAN, Outcome
 from rankguard._merged.merge import MergedReport, site_order
 from rankguard._report.report_file import Record
@@ -51,6 +53,7 @@ def page_of(report: MergedReport, outcome: Outcome) -> str:
     environment.filters.update(
         site=short_site,
         frame=short_frame,
+        file=os.path.basename,
         pairs=context_text,
         ranks=ranks_text,
         clock=render.clock,
@@ -66,6 +69,8 @@ def page_of(report: MergedReport, outcome: Outcome) -> str:
         mood="pass" if outcome.status == CLEAN else "error" if has_errors else "warning",
         verdict=render.text_of(render.verdict_line(report, outcome)).removeprefix("rankguard: "),
         caveats=list(render.caveats(report)),
+        notices=render.notices_to_show(report),
+        charts=charts_of(report),
         lines=_covered_lines(report),
         checks=check_lines(report.checks),
         version=VERSION,
@@ -92,7 +97,10 @@ def _permutation(finding: Record) -> Permutation | None:
 
 def _grid(rows: list[Record]) -> Grid:
     cells = [{(call["on"], call["number"]): call for call in row["calls"]} for row in rows]
-    columns = sorted({column for by_column in cells for column in by_column})
+    awaited = {column for row in cells for column, call in row.items() if call["status"] != "made"}
+    # The calls that matter come first, so that they are in sight, and then the latest.
+    others = {column for row in cells for column in row} - awaited
+    columns = sorted(awaited) + sorted(others, key=lambda column: (column[0], -column[1]))
     return Grid(columns, list(zip(rows, cells, strict=True)))
 
 

@@ -33,6 +33,8 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
         "host": (str,),
         "settings": (dict, _NONE),
         "last_calls": (str, _NONE),
+        "job": (str, _NONE),
+        "saved": (int, float, _NONE),
     },
     "finding": {
         "kind": (str,),
@@ -64,9 +66,26 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     },
     "pairing": {"site": (str,), "op": (str,), "paired": (int,), "unpaired": (dict,)},
     "check": {"name": (str,), "compared": (int,), "not_compared": (dict,)},
+    "notice": {
+        "kind": (str,),
+        "headline": (str,),
+        "detail": (str,),
+        "facts": (dict,),
+        "site": (str,),
+        "time": (int, float),
+        "withdrawal": (str,),
+    },
+    "progress": {
+        "steps": (int,),
+        "seconds": (int, float),
+        "seconds_waited": (int, float),
+        "drift_step": (int, _NONE),
+        "drift": (int, float, _NONE),
+    },
     "summary": {},
 }
 _FIELDS["stall"] = _FIELDS["finding"]
+_STRAGGLER = {"rank": (int,), "host": (str,), "seconds_lost": (int, float)}
 _ROW = {"ranks": (str,), "state": (str,), "site": (str,), "calls": (list,)}
 _CELL = {"on": (str,), "number": (int,), "status": (str,), "call": (str,), "site": (str,)}
 
@@ -88,6 +107,8 @@ class ProcessReport:
     records: int = 0
     damage: str | None = None
     is_copy: bool = False
+    notices: list[Record] = field(default_factory=list)
+    progress: Record | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -226,6 +247,16 @@ def _take(reports: list[ProcessReport], line: str) -> bool:
         if not _is_counts(record["not_compared"]):
             return False
         report.checks.append(record)
+    elif kind == "notice":
+        stragglers = record["facts"].get("stragglers", [])
+        if not (isinstance(stragglers, list) and all(_fits(s, _STRAGGLER) for s in stragglers)):
+            return False
+        report.notices.append(record)
+    elif kind == "progress":
+        numbers = [record.get(name) or 0 for name in _FIELDS[kind]]
+        if not all(0 <= number < 1e300 for number in numbers):
+            return False
+        report.progress = record
     else:
         report.ended, report.crashed = True, bool(record.get("crashed"))
     return True
@@ -241,6 +272,7 @@ def _has_sound_lists(finding: Record) -> bool:
     ranks = (finding.get("recovered_ranks") or []) + (finding.get("recovered_global_ranks") or [])
     return (
         {int, _NONE}.issuperset(map(type, ranks))
+        and all(isinstance(rank, int) for rank in finding["culprits"])
         and all(isinstance(frame, str) for frame in finding["stack"])
         and all(
             _fits(row, _ROW) and all(_fits(cell, _CELL) for cell in row["calls"])

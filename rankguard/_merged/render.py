@@ -11,7 +11,9 @@ from rankguard._base.text import first_few, indented, plural, printable, ranks_t
 from rankguard._merged.gate import Outcome
 from rankguard._merged.merge import MergedFinding, MergedReport
 from rankguard._model.finding import origin_lines
+from rankguard._model.notice import STALL, WEIGHTS_APART
 from rankguard._report.ledger import BATCHES, PERMUTED, WEIGHTS
+from rankguard._report.report_file import Record
 from rankguard._report.summary import (
     chaos_summary,
     check_lines,
@@ -49,6 +51,9 @@ def report_lines(report: MergedReport, outcome: Outcome) -> Iterator[Line]:
     for finding in report.findings:
         yield from finding_lines(finding)
         yield ""
+    for notice in notices_to_show(report):
+        yield from notice_lines(notice)
+        yield ""
     if report.coverage:
         yield "Coverage, over all ranks"
         for place in report.coverage:
@@ -80,6 +85,20 @@ def report_lines(report: MergedReport, outcome: Outcome) -> Iterator[Line]:
     yield verdict_line(report, outcome)
 
 
+def notices_to_show(report: MergedReport) -> list[Record]:
+    """A stall that has not ended is among the findings, and so is drift that has lasted."""
+    kinds = {finding.first["kind"] for finding in report.findings}
+    became = {STALL: {"hang", "rank_failed"}, WEIGHTS_APART: {"replica_mismatch"}}
+    return [
+        n for n in report.notices if n["withdrawal"] or not kinds & became.get(n["kind"], set())
+    ]
+
+
+def notice_lines(notice: Record) -> Iterator[Line]:
+    yield YELLOW, f"notice: {notice['headline']}"
+    yield from indented(*filter(None, (notice["detail"], notice["withdrawal"])))
+
+
 def caveats(report: MergedReport) -> Iterator[str]:
     if chaos := report.chaos:
         yield f"Chaos mode was on: {chaos_summary(chaos.pop(PERMUTED, 0), chaos)}."
@@ -87,11 +106,14 @@ def caveats(report: MergedReport) -> Iterator[str]:
         yield f"Missing: no report from {ranks_text(report.missing_ranks)}."
     if report.unfinished_ranks:
         yield (
-            f"Unfinished: {ranks_text(report.unfinished_ranks)} ended without a summary (killed, or"
-            " still running), so the counts may be low."
+            f"Unfinished: {ranks_text(report.unfinished_ranks)} ended without a summary, as after a"
+            " kill, so the counts may be low."
         )
+    if running := report.running_ranks:
+        how = "Running" if report.is_sure_to_run else "Running, or stopped in the last minute"
+        yield f"{how}: {ranks_text(running)}, so the counts are not final."
     if report.crashed_ranks:
-        yield f"Crashed: {ranks_text(report.crashed_ranks)} ended with an exception."
+        yield f"Crashed: {ranks_text(report.crashed_ranks)} ended with an exception or a bad status."
     for path, damage in report.damaged.items():
         yield f"Skipped: {short_site(path)} {damage}."
 
@@ -118,7 +140,7 @@ def verdict_line(report: MergedReport, outcome: Outcome) -> Line:
 def title_of(finding: MergedFinding) -> str:
     first = finding.first
     marks = "".join(f" [{mark}]" for mark in ("injected", "repaired") if first.get(mark))
-    return f"{first['kind']}{marks} in {first['op']}"
+    return f"{first['kind']}{marks}" + (f" in {first['op']}" if first["op"] else "")
 
 
 def finding_lines(finding: MergedFinding) -> Iterator[Line]:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rankguard._model.call import ALL_PATTERNS, RECEIVE, SEND
+from rankguard._model.ending import Ending
 from rankguard._model.site import UNKNOWN_SITE, Site
 
 ANY_SOURCE = -1
@@ -42,6 +43,8 @@ class Description(NamedTuple):
     is_unsure: bool = False  # The ranks may have begun to count at different calls.
     in_destructor: bool = False  # A peer may make it as Python shuts down, after its last message.
     may_cross: bool = False  # If the ranks' lines differ, each is to learn the others'.
+    library_lines: tuple[str, ...] = ()  # As in `Site`.
+    purpose: str = ""  # Likewise.
 
     @property
     def site(self) -> Site:
@@ -102,11 +105,24 @@ class Launched(NamedTuple):
     stream: int = 0
 
 
+class DeviceWait(NamedTuple):
+    """The first thing that a rank's host has asked of its device, and that is not done."""
+
+    launched: Launched
+    is_before: (
+        bool  # The device has not reached the call. If not, it waits in it, or shortly before.
+    )
+    serial: int  # It stays the same until the device moves on.
+
+
 # The calls of one number, each with the global ranks that made it.
 CallsByRank = Mapping[Description, Sequence[int]]
 
 # What has become of a rank.
 RUNNING, LEFT, KILLED, SILENT, UNASKED = "running", "left", "killed", "silent", "unasked"
+ABSENT = "absent"  # It has not announced a guard, and not all ranks are known to have started.
+# The pattern of `init_process_group` and `new_group`, where a group's members wait for each other.
+MEETING = "meeting"
 
 
 class Threads(NamedTuple):
@@ -118,6 +134,10 @@ class Threads(NamedTuple):
     may_go_on: bool = True  # One of them has a timeout, or some other thread may make a call.
     may_be_waiting: bool = False  # One may wait for an asynchronous call where we cannot see it.
     is_single: bool = True  # Only one thread may make a call, and it is not in `backward()`.
+    library_lines: tuple[str, ...] = ()  # Beneath `lines`, as in `Site`.
+    # Of the waiting threads, those whose wait is for their last call, as far as can be seen.
+    in_last_call: tuple[int, ...] = ()
+    handling: str = ""  # The type of the exception that the thread that matters is handling.
 
 
 @dataclass
@@ -146,6 +166,14 @@ class Position:
     has_spoken: bool = False  # It is the rank that gave notice of that stall.
     is_hopeless: bool = False  # It has been told that its wait is hopeless.
     knows_of_abort: bool = False  # It has been told that its backend is about to end the process.
+    still: Sequence[str] = ()  # The keys of the groups on which it has long made no call.
+    device: DeviceWait | None = None  # If its device has long stood still.
+    host: str = ""
+    pid: int = 0
+    step: int | None = None
+    ending: Ending | None = None  # If its process has failed, or is failing now.
+    # If it ends now, it is not to blame: a finding has explained why, or its launcher stops it.
+    is_excused: bool = False
 
     def is_timing_out(self, channel: str, number: int) -> bool:
         return number <= self.timing_out.get(channel, 0)

@@ -10,13 +10,12 @@ from rankguard._base.text import context_text, indented, printable, short_frame,
 
 Severity = Literal["error", "warning"]
 
-# Many ranks and groups find one of these alike, and only one of them speaks of it.
-TRAINING_KINDS = "replica_mismatch", "same_batch", "epoch_not_set", "non_finite"
 KINDS = (
     "order_mismatch",
     "content_mismatch",
     "call_mismatch",
     "hang",
+    "rank_failed",
     "label_mismatch",
     "aliased_output",
     "dtype_mismatch",
@@ -26,11 +25,24 @@ KINDS = (
     "write_before_wait",
     "reduced_twice",
     "dataset_mismatch",
-    *TRAINING_KINDS,
+    "replica_mismatch",
+    "same_batch",
+    "epoch_not_set",
+    "non_finite",
     "group_order",
     "mesh_order",
     "guard_inactive",
 )
+# A mistake in the program is found by many ranks and groups alike, and only the first logs it. The
+# other kinds choose their speaker themselves, or show each rank's own damaged data.
+LOGGED_ONCE = frozenset(KINDS) - {
+    "order_mismatch",
+    "content_mismatch",
+    "call_mismatch",
+    "hang",
+    "rank_failed",
+    "guard_inactive",
+}
 # What `rankguard compare` finds in a program's results.
 MISORDERED, PADDED = RESULT_KINDS = "misordered", "padded"
 
@@ -98,8 +110,8 @@ class Finding:
         place.append(f"{who} on {self.host}")
         marks = (" [injected]" if self.injected else "") + (" [repaired]" if self.repaired else "")
         lines = [
-            f"rankguard: {self.kind}{marks} in {self.op} at {short_site(self.site)}"
-            f" ({', '.join(place)})",
+            f"rankguard: {self.kind}{marks}{self.op and f' in {self.op}'}"
+            f" at {short_site(self.site)} ({', '.join(place)})",
             *([f"  via {short_site(self.via)}"] if self.via else []),
             *indented(self.detail, self.remedy),
             *origin_lines(self.context, self.stack),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from rankguard._model import notice
 from rankguard._model.finding import KINDS, RESULT_KINDS
 from rankguard._model.site import Site
 from rankguard._model.syntax import (
@@ -40,8 +41,9 @@ OBSERVE_VARIABLE = "RANKGUARD_OBSERVE"
 # `rankguard compare` says here what to change in this run, if anything.
 COMPARE_VARIABLE = "RANKGUARD_COMPARE"
 
+_IGNORABLE = KINDS + notice.IGNORABLE + RESULT_KINDS
 # A second rule, where a space or a semicolon stands in place of the comma.
-_LATER_KIND = re.compile(rf"[^:\s][\s;]+({'|'.join(KINDS + RESULT_KINDS)})(?![^:\s;])", re.I)
+_LATER_KIND = re.compile(rf"[^:\s][\s;]+({'|'.join(_IGNORABLE)})(?![^:\s;])", re.I)
 
 
 def _ops(value: object) -> tuple[str, ...]:
@@ -54,7 +56,7 @@ def _ignore(value: object) -> tuple[str, ...]:
     if any(map(_LATER_KIND.search, rules := globs(value))):
         raise ValueError("a list with commas between its items")
     return tuple(
-        choice(kind, KINDS + RESULT_KINDS, wording) + colon + glob.strip()
+        choice(kind, _IGNORABLE, wording) + colon + glob.strip()
         for kind, colon, glob in (rule.partition(":") for rule in rules)
     )
 
@@ -97,7 +99,7 @@ class Settings:
         "log",
         partial(choice, choices=("log", "exit")),
         "ACTION",
-        "once a wait is hopeless: log (the default) or exit",
+        "once a wait is hopeless: exit (the default here) or log",
     )
     deep: bool = setting(False, boolean, "BOOL", "also look for silent mistakes, at some cost")
     store: str | None = setting(
@@ -133,9 +135,9 @@ class Gate:
     min_verified: int = setting(0, count, "N", "exit 2 if fewer calls were verified or paired")
     format: str = setting(
         "text",
-        partial(choice, choices=("text", "json", "github")),
+        partial(choice, choices=("text", "json", "github", "junit")),
         "FORMAT",
-        "text (the default), json, or github for workflow annotations",
+        "text (the default), json, junit, or github for workflow annotations",
     )
     html: str | None = setting(None, path, "FILE", "also write the report as one page")
 

@@ -10,9 +10,10 @@ from types import FrameType
 
 SIGNATURE_LEVELS = 6
 LEVEL_BYTES = 4
-_CALLERS = 3
+_CALLERS, _LIBRARY_LINES = 3, 8
 SIGNATURE_BYTES = (1 + SIGNATURE_LEVELS) * LEVEL_BYTES
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+BUFFER_SYNC = "DDP's buffer sync in forward()"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -41,6 +42,13 @@ class Site:
     in_forward: bool = False  # A module makes it, and for more than a norm's statistics.
     in_destructor: bool = False
     shadows: bool = False  # `Join` makes it, for a rank that has run out of batches.
+    purpose: str = ""  # What a library's call is for, as in "DDP's buffer sync in forward()".
+
+    @property
+    def library_lines(self) -> tuple[str, ...]:
+        """The lines beneath `where`, outermost first, without torch's."""
+        at = self.stack.index(self.where) if self.where in self.stack else 0
+        return self.stack[:at][::-1][:_LIBRARY_LINES]
 
     @property
     def lines(self) -> tuple[str, ...]:

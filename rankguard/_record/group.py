@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from typing import Any
 
 from rankguard._exchange.channel import Channels
@@ -15,7 +16,7 @@ from rankguard._model.finding import RankGuardError
 from rankguard._model.site import Site
 from rankguard._record.record import Download
 from rankguard._record.trace import Trace
-from rankguard._report.last_calls import LastCalls
+from rankguard._report.last_calls import MOST_CALLS, LastCalls
 from rankguard._report.reporter import reporter
 
 _CALLS_TO_CONFIRM = 3
@@ -39,6 +40,7 @@ class GroupState:
         self.is_unsure = self._has_graphs = False
         self._confirmed: set[bytes] = set()
         self._slipped_at: float = math.inf
+        self.unlike_calls: deque[int] = deque(maxlen=MOST_CALLS)  # Other calls met there.
 
         self.timeout = math.inf
         # The program may add to it, until a call that it launches from then on has completed.
@@ -94,7 +96,8 @@ class GroupState:
 
     def origin_for(self, number: int) -> int | None:
         """None if the call may be compared with another on the peers, whatever their origin."""
-        return None if self.is_unsure or number >= self._slipped_at else self.origin
+        has_slipped = number >= self._slipped_at or number in self.unlike_calls
+        return None if self.is_unsure or has_slipped else self.origin
 
     def source_of(self, number: int, call: Description) -> tuple[Site, int | None, str]:
         """For a finding about one of this rank's calls: its site, `sequence` and log context."""

@@ -62,6 +62,7 @@ def make_template(
     plan: Plan | None = None,
 ) -> Template:
     shared = call._replace(lines=(), via=None, blocking=False, splits=None, is_unsure=False)
+    shared = shared._replace(library_lines=())
     if call.pattern and call.sizes_are_tagged:
         shared = shared._replace(nbytes=None, dtype="", shape="")
     entry = entry_for(call)
@@ -181,6 +182,8 @@ class Templates:
             runs_as_sum=pattern is BARRIER and self._rules.on_stream,
             is_unsure=self._is_unsure or call.is_unsure,
             in_destructor=site.in_destructor,
+            library_lines=site.library_lines,
+            purpose=site.purpose,
         )
 
     def _describe(self, call: Call, layouts: list[Any]) -> tuple[Template, ...]:

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import linecache
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from rankguard._base.text import byte_size, plural, printable, ranges, short_site
-from rankguard._model.call import ALL_REDUCE, BROADCAST, RECEIVE, SCATTER
-from rankguard._model.description import ANY_SOURCE, CallsByRank, Description
-
-JOIN_ADVICE = (
-    "Under DDP each backward() all-reduces, so all ranks must run equally many batches: even them"
-    " out, or wrap the loop in `with torch.distributed.algorithms.Join([model]):`."
+from rankguard._base.text import (
+    byte_size,
+    first_few,
+    plural,
+    printable,
+    ranges,
+    short_frame,
+    short_site,
 )
+from rankguard._model.call import ALL_REDUCE, BROADCAST, RECEIVE, SCATTER
+from rankguard._model.description import ANY_SOURCE, MEETING, CallsByRank, Description
 
 MOST_ROWS = 6
 _MOST_RUNS = 4
 _LONGEST_SOURCE = 72
 
-# What some ranks do, and the program's lines there, innermost first.
-Row = tuple[str, tuple[str, ...]]
+Lines = tuple[str, ...]
+# What some ranks do, the program's lines there, and the library's, as in `Site`.
+Row = tuple[str, Lines, Lines]
 
 
 def source_of(site: str) -> str:
@@ -39,14 +43,24 @@ def rank_list(ranks: Iterable[int]) -> str:
     return f"{text} and {sum(rank >= first_left_out for rank in distinct):,} more"
 
 
+def ranks_with_hosts(processes: Mapping[int, tuple[str, int]]) -> str:
+    """From each rank's host and pid, as in `rank 5 (node-2, pid 8650)` or `ranks 8-15 (node-2)`."""
+    known = [processes[rank] for rank in sorted(processes) if processes[rank][0]]
+    if len(processes) > 2:
+        places = first_few(list(dict.fromkeys(host for host, _ in known)), separator=", ", limit=3)
+    else:
+        places = "; ".join(f"{host}, pid {pid}" for host, pid in known)
+    return rank_list(processes) + (f" ({places})" if places else "")
+
+
 def call_text(call: Description, with_shape: bool = False) -> str:
     """As in `reduce MAX to rank 0, 4 B float32`."""
     in_backward = call.by_ddp and call.pattern == ALL_REDUCE.name
     head = [
-        f"backward()'s {call.op}" if in_backward else call.op,
-        "" if call.reduce_op == "SUM" else call.reduce_op,
+        call.purpose or (f"backward()'s {call.op}" if in_backward else call.op),
+        "" if call.reduce_op == "SUM" or call.purpose else call.reduce_op,
     ]
-    if call.root is not None:
+    if call.root is not None and not call.purpose.startswith("DDP"):
         sends = call.pattern in (BROADCAST.name, SCATTER.name, RECEIVE.name)
         end = "any rank" if call.root == ANY_SOURCE else f"rank {call.root}"
         head.append(f"{'from' if sends else 'to'} {end}")
@@ -62,15 +76,23 @@ def call_text(call: Description, with_shape: bool = False) -> str:
     return ", ".join(filter(None, parts))
 
 
+def numbered_call(number: int, call: Description) -> str:
+    """As in `all_reduce (group 0, call 7)`."""
+    if call.pattern == MEETING:
+        return call.purpose
+    place = f"group {call.group}" if call.is_message else f"group {call.group}, call {number}"
+    return f"{call_text(call._replace(nbytes=None, dtype=''))} ({place})"
+
+
 def call_rows(calls: CallsByRank, absent: Sequence[int] = ()) -> list[str]:
     with_shape = len({(call.pattern, call.shape) for call in calls}) > len(
         {call.pattern for call in calls}
     )
     rows: dict[Row, list[int]] = defaultdict(list)
     for call, ranks in sorted(calls.items(), key=lambda item: min(item[1])):
-        rows[call_text(call, with_shape), call.lines] += ranks
+        rows[call_text(call, with_shape), call.lines, call.library_lines] += ranks
     if absent:
-        rows["not there yet", ()] += absent
+        rows["not there yet", (), ()] += absent
     return table(rows)
 
 
@@ -86,25 +108,29 @@ def _cells(rows: Mapping[Row, Sequence[int]]) -> list[tuple[str, str, str]]:
     shown = list(rows)[:MOST_ROWS]
     if rows and (largest := max(rows, key=lambda row: len(rows[row]))) not in shown:
         shown[-1] = largest
-    stacks = {lines for _, lines in shown}
-    cells = [(rank_list(rows[row]), printable(row[0]), _place(row[1], stacks)) for row in shown]
+    stacks = {row[1:] for row in shown}
+    cells = [(rank_list(rows[row]), printable(row[0]), _place(*row[1:], stacks)) for row in shown]
     others = sum(len(ranks) for row, ranks in rows.items() if row not in shown)
     if others:
         cells.append((f"and {plural(others, 'more rank')}", "", ""))
     return cells
 
 
-def _place(lines: tuple[str, ...], stacks: Iterable[tuple[str, ...]]) -> str:
-    """The innermost line and its text. In a helper that other rows share, also its caller."""
+def _place(lines: Lines, library: Lines, stacks: Collection[tuple[Lines, Lines]]) -> str:
+    """The program's line and its text. If other rows share that line, also where they part."""
     if not lines:
         return ""
-    twins = [other for other in stacks if other != lines and other[:1] == lines[:1]]
-    apart = (
-        at for at in range(len(lines)) if any(t[at : at + 1] != lines[at : at + 1] for t in twins)
-    )
-    depth = next(apart, 0)
-    source = source_of(lines[depth])
+    place, shown = short_site(lines[0]), lines[0]
+    if caller := _first_apart(lines, [other for other, _ in stacks if other[:1] == lines[:1]]):
+        place, shown = f"{place}, called from {short_site(caller)}", caller
+    elif inner := _first_apart(library, [other for own, other in stacks if own == lines]):
+        place, shown = f"{place}, in {short_frame(inner)}", inner
+    source = source_of(shown)
     if len(source) > _LONGEST_SOURCE:
         source = source[: _LONGEST_SOURCE - 3] + "..."
-    caller = f", called from {short_site(lines[depth])}" if depth else ""
-    return printable(f"{short_site(lines[0])}{caller}  {source}")
+    return printable(f"{place}  {source}")
+
+
+def _first_apart(lines: Lines, others: Sequence[Lines]) -> str | None:
+    apart = (n for at, n in enumerate(lines) if any(o[at : at + 1] != (n,) for o in others))
+    return next(apart, None)

@@ -6,23 +6,19 @@ written here before its launch, for the ranks on the same host and for `rankguar
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
-import glob
 import itertools
 import mmap
 import os
-import socket
 import struct
-import time
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-from rankguard._base.signals import is_interruption
+from rankguard._base.exit import status_of_dying
 from rankguard._model.description import (
     KILLED,
+    LEFT,
     UNASKED,
     Description,
     Launched,
@@ -30,16 +26,16 @@ from rankguard._model.description import (
     decode_description,
     position_from,
 )
+from rankguard._model.ending import CLEAN, Ending, ending_with_status
+from rankguard._report import local_files
+from rankguard._report.local_files import FILE_BYTES, RING_BYTES, Label, LocalFile
 
 MOST_CALLS = 64
 
 # A serial number from 1, the call's number, its thread and stream, a checksum, and the length of
 # the description that follows.
 _HEAD = struct.Struct("=QQQqQH")
-_SLOT_BYTES = 2048
-_FILE_BYTES = MOST_CALLS * _SLOT_BYTES
-_NAME = "rankguard-{host}-{job}-{rank}.calls1"  # The last digit is the version of the format.
-_KEPT_SECONDS = 24 * 3600
+_SLOT_BYTES = RING_BYTES // MOST_CALLS
 
 
 class Entry(NamedTuple):
@@ -53,6 +49,8 @@ def entry_for(call: Description) -> Entry:
     """A description that is too long loses its words."""
     text = call.encode()
     if len(text) > _SLOT_BYTES - _HEAD.size:
+        text = (call := call._replace(library_lines=())).encode()
+    if len(text) > _SLOT_BYTES - _HEAD.size:
         brief = call._replace(group=call.group[-50:], lines=(call.lines[0][-100:],), via=None)
         text = brief._replace(label=None, module="", dtype="", shape="", splits=None).encode()
     return Entry(text, xxh3_64_intdigest(text))
@@ -63,24 +61,26 @@ class LastCalls:
 
     def __init__(self) -> None:
         self.path: str | None = None
-        self._memory = mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
+        self._memory = _private_memory()
         self._next_serial = itertools.count(1).__next__
         self.written = 0  # The serial number of the latest call.
-        self._job = ""
+        self._label: Label | None = None
 
-    def open(self, job: str, rank: int) -> None:
+    def open(self, label: Label) -> None:
         """Move to a file, before the first call. Where none can be made, nothing changes."""
-        # Not `tempfile.gettempdir`, which would fix its answer for the program too.
-        folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
-        path = os.path.join(folder, _NAME.format(host=_host(), job=job, rank=rank))
-        with _unless_the_disk_fails(), open(path, "xb+", opener=_privately) as file:
-            self.path, self._job = path, job
+        path = local_files.path_for(label.job.name, label.rank)
+        with (
+            local_files.unless_the_disk_fails(),
+            open(path, "xb+", opener=local_files.privately) as file,
+        ):
+            self.path, self._label = path, label
             # The mapping keeps the lock, which shows that this process is alive.
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(bytes(_FILE_BYTES))  # On a full disk, a write to a hole would be a SIGBUS.
+            # All of it is written: on a full disk, a write to a hole would be a SIGBUS.
+            file.write(self._memory[: local_files.LABEL_AT] + label.encode())
             file.flush()
-            if not has_died(path):  # Some file systems grant every lock, and so prove nothing.
-                self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
+            if not local_files.has_died(path):  # Some file systems grant every lock.
+                self._memory = mmap.mmap(file.fileno(), FILE_BYTES)
                 return
         self.remove()
 
@@ -98,71 +98,74 @@ class LastCalls:
             self._memory[at : at + _HEAD.size] = bytes(_HEAD.size)
 
     def read(self) -> list[Launched]:
-        return _parse(self._memory[:])[0]
+        return _parse(self._memory[:RING_BYTES])[0]
+
+    def note_step(self, step: int) -> None:
+        local_files.STEP.pack_into(self._memory, local_files.STEP_AT, step)
+
+    def note_ending(self, ending: Ending) -> None:
+        """For the case that the process is gone before it can say so."""
+        if self._label is not None:
+            self._memory[local_files.LABEL_AT :] = self._label._replace(ending=ending).encode()
+
+    def note_excuse(self, is_excused: bool) -> None:
+        """Whether a finding that has been made would explain this process's end."""
+        self._memory[local_files.EXCUSED_AT] = is_excused
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the launcher has begun to stop its workers."""
+        return bool(self._memory[local_files.STOPPED_AT])
 
     def neighbours(self) -> dict[int, str]:
         """The files of the job's other ranks on this host."""
-        found = {} if self.path is None else dict(_files(os.path.dirname(self.path), self._job))
+        found = {} if self.path is None else local_files.files_beside(self.path)
         return {rank: path for rank, path in found.items() if path != self.path}
 
     def remove(self) -> None:
         path, self.path = self.path, None
         if path is not None:
-            with _unless_the_disk_fails():
+            with local_files.unless_the_disk_fails():
                 os.remove(path)
             self.disown()
 
     def disown(self) -> None:
         """Let go of the file and its lock, as a forked child must."""
-        self.path, self._memory = None, mmap.mmap(-1, _FILE_BYTES, flags=mmap.MAP_PRIVATE)
-
-    def remove_old_files(self) -> None:
-        """Delete what this host's processes that died over a day ago have left in the folder."""
-        for _, path in _files(os.path.dirname(self.path), "*") if self.path else ():
-            with _unless_the_disk_fails():
-                if os.stat(path).st_mtime < time.time() - _KEPT_SECONDS and has_died(path):
-                    os.remove(path)
+        self.path, self._memory = None, _private_memory()
 
 
-def job_of(path: str) -> str:
-    return os.path.basename(path).rpartition("-")[0]
-
-
-def has_died(path: str) -> bool:
-    """Whether the file's process has ended without removing it."""
-    with _unless_the_disk_fails(), open(path, "rb", opener=_privately) as file:
-        return _has_died(file)
-    return False
-
-
-def read_position(path: str, rank: int) -> Position | None:
+def read_position(path: str) -> Position | None:
     """What another process's file shows, if it is there."""
-    with _unless_the_disk_fails(), open(path, "rb", opener=_privately) as file:
-        state = KILLED if _has_died(file) else UNASKED
-        if len(data := file.read(_FILE_BYTES + 1) or b"") == _FILE_BYTES:
-            calls, is_whole = _parse(data)
-            return position_from(state, calls, rank, is_whole)
-    return None
+    file = local_files.read_file(path)
+    return None if file is None else position_in(file)
 
 
-def _has_died(file: BinaryIO) -> bool:
-    status = os.fstat(file.fileno())
-    if status.st_uid != os.getuid():
-        raise PermissionError("anyone can leave a file in a temporary folder")
-    if status.st_size != _FILE_BYTES:
-        return False  # Its process has yet to lock it.
-    try:
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return os.fstat(file.fileno()).st_nlink > 0  # A clean exit removes it first.
+def position_in(file: LocalFile) -> Position:
+    label = file.label
+    # A dying process's sockets may close before its lock is released.
+    status = status_of_dying(label.pid, label.session)
+    state = KILLED if file.has_died or status else UNASKED
+    ending = label.ending or (ending_with_status(status) if status else None)
+    if ending == CLEAN:
+        state, ending = LEFT, None
+    calls, is_whole = _parse(file.ring)
+    position = position_from(state, calls, label.rank, is_whole)
+    position.host, position.pid, position.step = label.host, label.pid, file.step
+    position.ending, position.is_excused = ending, file.is_excused or file.was_stopped
+    return position
+
+
+def _private_memory() -> mmap.mmap:
+    memory = mmap.mmap(-1, FILE_BYTES, flags=mmap.MAP_PRIVATE)
+    local_files.STEP.pack_into(memory, local_files.STEP_AT, local_files.NO_STEP)
+    return memory
 
 
 def _parse(data: bytes) -> tuple[list[Launched], bool]:
     """The calls, oldest first, and whether they are all that the process made."""
     calls = {}
     is_whole = True
-    for at in range(0, _FILE_BYTES, _SLOT_BYTES):
+    for at in range(0, RING_BYTES, _SLOT_BYTES):
         serial, number, thread, stream, checksum, length = _HEAD.unpack_from(data, at)
         text = data[at + _HEAD.size : at + _HEAD.size + length]
         # A slot is torn if its writer is at work, or was killed there.
@@ -170,34 +173,3 @@ def _parse(data: bytes) -> tuple[list[Launched], bool]:
             calls[serial] = Launched(number, decode_description(text), thread, stream)
         is_whole &= not serial or (serial in calls and serial < MOST_CALLS)
     return [calls[serial] for serial in sorted(calls)], is_whole
-
-
-def _files(folder: str, job: str) -> Iterator[tuple[int, str]]:
-    name = _NAME.format(host=_host(), job=job, rank="*")
-    for path in glob.glob(os.path.join(glob.escape(folder), name)):
-        if (rank := path.rpartition("-")[2].partition(".")[0]).isdecimal():
-            yield int(rank), path
-
-
-def _host() -> str:
-    """The folder may be shared with other hosts, on which its locks need not hold.
-
-    Containers on several hosts may have one name, and cloned machines one boot.
-    """
-    boot = b""
-    with _unless_the_disk_fails(), open("/proc/sys/kernel/random/boot_id", "rb") as file:
-        boot = file.read()
-    return xxh3_64_hexdigest(os.fsencode(socket.gethostname()) + boot)
-
-
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-
-
-@contextlib.contextmanager
-def _unless_the_disk_fails() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if is_interruption(error):  # A deadline's TimeoutError is an OSError.
-            raise

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field, replace
 from rankguard._model import reasons
 from rankguard._model.call import PAIRED_OPS
 from rankguard._model.finding import Finding, identity_of
+from rankguard._model.notice import Notice
 
 PERMUTED = "permuted"
 # Keys of `Stats.compared`. A sweep of all bits counts as weights, and a few values as a sample.
 WEIGHTS, WEIGHT_SAMPLES, BATCHES = "weights", "weight samples", "batches"
+LATENESS = "lateness"
 
 # Past these limits, groups and sites are counted together under one name.
 _NAMED_GROUPS, _NAMED_PLACES, _NAMED_FINDINGS = 256, 4096, 1000
 _OTHER = "(other)"
 _FINDINGS_AT_EACH_END = 500
+_NOTICES_OF_A_KIND = 20
 
 # Verdicts come in any order. A finding is listed by the serial number that its call took.
 next_serial = itertools.count().__next__
@@ -92,7 +95,10 @@ class Ledger:
         self.tallies: dict[Place, Tally] = {}
         self.checks: dict[str, Tally] = {}
         self.entries: dict[tuple[object, ...], Entry] = {}
+        self.notices: list[Notice] = []
         self.steps = 0
+        self.seconds = self.seconds_waited = 0.0  # Of the steps that were timed.
+        self.drift: tuple[int, float] | None = None  # When its weights parted, and how far.
         self._groups: set[str] = set()
         self._earliest: list[tuple[int, Finding]] = []
         self._latest: deque[tuple[int, Finding]] = deque(maxlen=_FINDINGS_AT_EACH_END)
@@ -129,6 +135,15 @@ class Ledger:
             has_room = len(self._earliest) < _FINDINGS_AT_EACH_END
             (self._earliest if has_room else self._latest).append((serial, finding))
         return entry
+
+    def add_time(self, seconds: float, waited: float) -> None:
+        self.seconds += seconds
+        self.seconds_waited += min(waited, seconds)
+
+    def add_notice(self, notice: Notice) -> None:
+        """Only the first few of each kind are kept."""
+        if sum(other.kind == notice.kind for other in self.notices) < _NOTICES_OF_A_KIND:
+            self.notices.append(notice)
 
     def entries_with_error(self, warning: Finding) -> dict[tuple[object, ...], Entry]:
         """The entries as they would be if the latest repeat of `warning` had been an error."""

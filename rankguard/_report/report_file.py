@@ -20,6 +20,7 @@ from rankguard._report.ledger import Entry, Ledger
 FORMAT_NAME = "rankguard-report"
 FORMAT_VERSION = 1
 DRAFT_SUFFIX = ".tmp"
+REFRESH_SECONDS = 30.0  # The longest pause between two writes, while a job runs.
 
 Record = dict[str, Any]
 
@@ -32,12 +33,12 @@ class ReportFile:
         self.header = header
         host = re.sub(r"[^\w.-]", "_", header["host"])
         name = f"rank{header['rank']}-{host}-{header['pid']}-{os.urandom(4).hex()}.jsonl"
-        self._path = os.path.join(folder, name)
+        self.path = os.path.join(folder, name)
         self._warned = False
 
     def append(self, entry: Entry) -> None:
-        with self._forgiving(), open(self._path, "a", opener=owner_only) as file:
-            file.write(_lines([_finding_record(entry)]))
+        with self._forgiving():
+            append_finding(self.path, entry)
 
     def refresh(
         self,
@@ -48,20 +49,21 @@ class ReportFile:
     ) -> None:
         header = {"type": "header", "format": FORMAT_NAME, "version": FORMAT_VERSION, **self.header}
         records = [header, *map(_finding_record, entries)]
-        records += _counter_records(ledger)
+        records += [{"type": "notice", **vars(notice)} for notice in list(ledger.notices)]
+        records += [*_counter_records(ledger), *_progress_records(ledger)]
         if stall is not None:
             records.append(
                 _finding_record(Entry(stall, ignored=False, count=1)) | {"type": "stall"}
             )
         if summary is not None:
             records.append({"type": "summary", **summary})
-        draft = self._path + DRAFT_SUFFIX
+        draft = self.path + DRAFT_SUFFIX
         with self._forgiving():
             os.makedirs(self.folder, exist_ok=True)
             try:
                 with open(draft, "w", opener=owner_only) as file:
                     file.write(_lines(records))
-                os.replace(draft, self._path)
+                os.replace(draft, self.path)
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(draft)
@@ -80,6 +82,11 @@ class ReportFile:
                     f"cannot write the report in {self.folder}: {error.strerror}."
                     " The job goes on, and findings are still logged.",
                 )
+
+
+def append_finding(path: str, entry: Entry) -> None:
+    with open(path, "a", opener=owner_only) as file:
+        file.write(_lines([_finding_record(entry)]))
 
 
 def owner_only(path: str, flags: int) -> int:
@@ -119,3 +126,16 @@ def _counter_records(ledger: Ledger) -> Iterator[Record]:
     for name, tally in list(ledger.checks.items()):
         compared, skipped = tally.counts()
         yield {"type": "check", "name": name, "compared": compared, "not_compared": skipped}
+
+
+def _progress_records(ledger: Ledger) -> Iterator[Record]:
+    if ledger.steps or ledger.seconds:
+        drift_step, drift = ledger.drift or (None, None)
+        yield {
+            "type": "progress",
+            "steps": ledger.steps,
+            "seconds": ledger.seconds,
+            "seconds_waited": ledger.seconds_waited,
+            "drift_step": drift_step,
+            "drift": drift,
+        }

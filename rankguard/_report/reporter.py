@@ -9,25 +9,26 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any
 
-from rankguard._base.exit import is_ending_in_failure
+from rankguard._base.exit import final_status
 from rankguard._logging import log
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._logging.log_context import copy_log_context, decode_log_context
 from rankguard._model.call import Group
-from rankguard._model.finding import Finding, Problem, RankGuardError
+from rankguard._model.finding import LOGGED_ONCE, Finding, Problem, RankGuardError
+from rankguard._model.notice import Notice
 from rankguard._model.settings import Settings
 from rankguard._model.site import Site
 from rankguard._report.callbacks import Callback, Callbacks
 from rankguard._report.ledger import Ledger, Stats, Tally, next_serial
-from rankguard._report.report_file import ReportFile
+from rankguard._report.report_file import REFRESH_SECONDS, ReportFile
 from rankguard._report.summary import print_summary
 from rankguard._version import VERSION
 
-_REFRESH_SECONDS = 30.0
+_MAY_BE_CAUGHT = "hang", "rank_failed"
 
 # In `unraised`, the key of an error that any group's next collective raises.
 ANY_GROUP = object()
@@ -43,18 +44,20 @@ class Reporter:
         """Also for a forked child, which must not repeat its parent's findings."""
         self.ledger = Ledger()
         self.callbacks.start_over()
+        # While a job is audited, this logs a finding unless another rank has logged the same.
+        self.log_once: Callable[[Finding], None] = log.finding
         self._lock = threading.RLock()
         self._identity: dict[str, Any] = {}
         self._file: ReportFile | None = None
         self._saved: Stats | None = None
-        self._started = self._refresh_at = 0.0
+        self._started = self._saved_at = self._refresh_at = 0.0
         self._ended = self.has_crashed = False
         self._summarised: Stats | None = None
         self.unraised: dict[object, RankGuardError] = {}  # By group. They outlive it.
         self.stall: Finding | None = None  # What the open stall is, if the process ends now.
         self._stalled_threads: Collection[int] = ()
-        # A `hang` whose exception the program may have caught. It is a warning, but the report
-        # file has it as an error until the program is seen to go on.
+        # A `hang` or a `rank_failed` whose exception the program may catch. It is a warning, but
+        # the report file has it as an error until the program is seen to go on.
         self.failed_wait: Finding | None = None
 
     def configure(self, settings: Settings) -> None:
@@ -85,17 +88,24 @@ class Reporter:
         if self._identity:  # A thread would be in the way of a process that has yet to fork.
             self.callbacks.start()
 
-    def note_last_calls(self, path: str | None) -> None:
-        self._identity["last_calls"] = path
+    @property
+    def path(self) -> str | None:
+        """Of this process's report file."""
+        return None if self._file is None else os.path.abspath(self._file.path)
+
+    def note_job(self, name: str, last_calls: str | None) -> None:
+        self._identity |= {"job": name, "last_calls": last_calls}
         self.save()
 
     def job_ended(self) -> None:
-        self._ended = True
+        self._ended, self.log_once = True, log.finding
         self.save()
 
     def summarise(self) -> None:
         """At destroy, since a worker may be killed next, and at exit if there is news by then."""
-        if self._identity and (stats := self.ledger.stats()) != self._summarised:
+        stats = self.ledger.stats()  # That a warning has become an error is no news.
+        stats = dataclasses.replace(stats, errors=stats.errors + stats.warnings, warnings=0)
+        if self._identity and stats != self._summarised:
             self._summarised = stats
             rank, size = self._identity["rank"], self._identity["world_size"]
             print_summary(self.ledger, rank, size, self.settings.chaos)
@@ -112,8 +122,11 @@ class Reporter:
 
     def refresh(self) -> None:
         """Save the counts if that is due. It is for the audit's thread, about once a second."""
-        is_due = self._file is not None and time.monotonic() >= self._refresh_at
-        if is_due and self.ledger.stats() != self._saved:
+        now = time.monotonic()
+        if self._file is None or now < self._refresh_at:
+            return
+        # A file that is fresh shows a reader on another host that its process is alive.
+        if now >= self._saved_at + REFRESH_SECONDS or self.ledger.stats() != self._saved:
             self.save()
 
     def save(self) -> None:
@@ -122,7 +135,10 @@ class Reporter:
             if folder is None or not self._identity:
                 self._file = None
                 return
-            header = {**self._identity, "settings": dataclasses.asdict(self.settings)}
+            header = self._identity | {
+                "saved": time.time(),
+                "settings": dataclasses.asdict(self.settings),
+            }
             if self._file is None or self._file.folder != folder:
                 self._file = ReportFile(folder, header)
             self._file.header = header
@@ -132,8 +148,8 @@ class Reporter:
             self._saved = ledger.stats()
             self._file.refresh(list(entries.values()), ledger, self.stall, summary)
             # A job that is killed young still leaves its counts.
-            now = time.monotonic()
-            self._refresh_at = now + min((now - self._started) / 2, _REFRESH_SECONDS)
+            now = self._saved_at = time.monotonic()
+            self._refresh_at = now + min((now - self._started) / 2, REFRESH_SECONDS)
 
     def finding_for(
         self,
@@ -180,7 +196,7 @@ class Reporter:
         with self._lock:
             entry = self.ledger.add(finding, ignored, next_serial() if serial is None else serial)
             is_first = entry.count == 1
-            if (finding.kind, finding.severity, ignored) == ("hang", "warning", False):
+            if finding.kind in _MAY_BE_CAUGHT and (finding.severity, ignored) == ("warning", False):
                 self.failed_wait = finding
                 self.save()
             elif is_first and self._file is not None:
@@ -191,12 +207,39 @@ class Reporter:
                 self.callbacks.send(finding)
         if is_first and logged and not ignored:
             with log_internal_errors:  # Outside the lock: a handler may wait for the program.
-                log.finding(finding)
+                write = self.log_once if finding.kind in LOGGED_ONCE else log.finding
+                write(finding)
         return not ignored
+
+    def keep(self, notice: Notice) -> None:
+        """For a notice that this rank logs."""
+        with self._lock:
+            self.ledger.add_notice(notice)
+        self.save()
+
+    def withdraw(self, kind: str, event: str, why: str) -> None:
+        """The latest notice of a kind no longer holds."""
+        for notice in [each for each in self.ledger.notices if each.kind == kind][-1:]:
+            notice.withdrawal = notice.withdrawal or why
+        self.save()
+        with log_internal_errors:
+            log.warning(event, why)
+
+    def give_notice(self, notice: Notice) -> None:
+        """A rank logs one of each kind. A later one takes its place in the report."""
+        if self.settings.ignores(notice.kind, Site(notice.site)):
+            return
+        for at, earlier in enumerate(self.ledger.notices):
+            if earlier.kind == notice.kind:
+                self.ledger.notices[at] = dataclasses.replace(notice, time=earlier.time)
+                return
+        self.keep(notice)
+        with log_internal_errors:
+            log.told(notice)
 
     def note_progress(self) -> None:
         """A call has completed, or the job is being ended. That may be part of a failure."""
-        if self.failed_wait and sys.exc_info()[0] is None and not is_ending_in_failure():
+        if self.failed_wait and sys.exc_info()[0] is None and not final_status():
             self.failed_wait = None
             self.save()
 

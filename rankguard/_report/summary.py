@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from rankguard._base.text import plural
 from rankguard._logging import log
-from rankguard._model.finding import TRAINING_KINDS
-from rankguard._report.ledger import BATCHES, WEIGHT_SAMPLES, WEIGHTS, Ledger, Stats
+from rankguard._model.finding import LOGGED_ONCE
+from rankguard._report.ledger import BATCHES, LATENESS, WEIGHT_SAMPLES, WEIGHTS, Ledger, Stats
 
 
 def with_reasons(counts: Mapping[str, int], wording: str) -> str:
@@ -33,7 +33,7 @@ class Count(NamedTuple):
 _NONE = Count(0, Counter())
 # What a user would call the values of each check. The weights and the batches have sentences.
 _NOUNS = {"sends": "message", "datasets": "dataset"}
-_NAMED = *_NOUNS, WEIGHTS, WEIGHT_SAMPLES, BATCHES
+_NAMED = *_NOUNS, LATENESS, WEIGHTS, WEIGHT_SAMPLES, BATCHES
 
 
 def check_lines(checks: Mapping[str, Count]) -> list[str]:
@@ -68,7 +68,7 @@ def print_summary(ledger: Ledger, rank: int, world_size: int, chaos: str) -> Non
     """Rank 0 always speaks. Another rank does so only to count repeats that it did not log."""
     stats = ledger.stats()
     entries = [entry for entry in list(ledger.entries.values()) if not entry.ignored]
-    if rank != 0 and all(e.count == 1 or e.first.kind in TRAINING_KINDS for e in entries):
+    if rank != 0 and all(e.count == 1 or e.first.kind in LOGGED_ONCE for e in entries):
         return
     found: Counter[str] = Counter()
     for entry in entries:
@@ -116,7 +116,7 @@ def _left_out(stats: Stats, checks: Mapping[str, Count]) -> list[str]:
     for name, (compared, skipped) in checks.items():
         if name in (WEIGHTS, BATCHES) and compared:
             left[f"comparison of {name}"] = skipped
-        elif name not in (WEIGHTS, WEIGHT_SAMPLES, BATCHES):
+        elif name not in (LATENESS, WEIGHTS, WEIGHT_SAMPLES, BATCHES):
             noun = _NOUNS.get(name, "other value")
             left[noun] = left.get(noun, Counter()) + skipped
     parts = [with_reasons(why, _noun_for(why.total(), noun)) for noun, why in left.items() if why]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Protocol
 
-from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange import budget
 from rankguard._exchange.check import Skip
 from rankguard._exchange.exchange import Exchange
@@ -17,22 +16,26 @@ from rankguard._exchange.messages import (
     Leaving,
     Message,
     Pieces,
+    Question,
     StoreClosing,
     Where,
     one_piece,
 )
 from rankguard._exchange.peers import Mailbox, Peers
-from rankguard._hangs.program import Program, StallOutcomes
-from rankguard._hangs.watch import Watch
+from rankguard._hangs.program import Program
+from rankguard._hangs.watch import Watch, WatchOutcomes
 from rankguard._model import reasons
 from rankguard._model.description import decode_description
+from rankguard._model.status import NO_ANSWER, RankStatus
 from rankguard._record.group import GroupState
 from rankguard._runtime.checks import GroupChecks
 from rankguard._runtime.settlement import Scope, Settlement
 
 
-class Host(Outcomes, StallOutcomes, Program, Protocol):
+class Host(WatchOutcomes, Program, Protocol):
     """The process that the auditor runs in."""
+
+    def add_findings_and_pace(self, status: RankStatus) -> None: ...
 
 
 class Auditor:
@@ -49,6 +52,7 @@ class Auditor:
         self._on_store_free: Callable[[], object] | None = None
         self._all_started = self._looks_for_the_dead = False
         self._next_tick = self._last_event = 0.0
+        self._question = self._answered = 0  # The latest from `rankguard status`.
 
     def open(self, state: GroupState, now: float) -> None:
         group = self._groups[state] = GroupChecks(state, self._peers, self._host)
@@ -110,6 +114,10 @@ class Auditor:
         else:
             self.watch.end(has_store=True, now=now)
         self._peers.flush()
+        status = self.watch.status(has_left=True, now=now)
+        if job_goes_on:
+            status.state, status.detail = NO_ANSWER, "its guard has been switched off"
+        self._publish(status)
         position = None if job_goes_on else self.watch.last_position(now)
         leaving = Leaving(job_goes_on, position, self.exchange.collected())
         self._peers.mailbox.leave(one_piece(leaving))
@@ -129,6 +137,9 @@ class Auditor:
             for message in self._pieces.add(sender, piece):
                 self._receive(sender, message, now)
             self._last_event = now
+        if self._question > self._answered:
+            self._answered = self._question
+            self._publish(self.watch.status(has_left=False, now=now))
         if now >= self._next_tick:
             self._tick(now)
         if self._looks_for_the_dead:  # After the mail, which may hold their last positions.
@@ -151,6 +162,11 @@ class Auditor:
             pause = min(pause, max((now - self._last_event) / 8, 5e-4), 0.05)
         return pause
 
+    def _publish(self, status: RankStatus) -> None:
+        status.question = self._answered
+        self._host.add_findings_and_pace(status)
+        self._peers.mailbox.publish(status)
+
     def _exchange_with_self(self, now: float) -> float:
         """Returns when the exchange will next have something to do."""
         while True:
@@ -168,6 +184,8 @@ class Auditor:
             self.watch.on_here(sender, message)
         elif isinstance(message, Explained):
             self.watch.on_explained(message, now)
+        elif isinstance(message, Question):
+            self._question = max(self._question, message.number)
         elif isinstance(message, StoreClosing):
             self._peers.last_positions[sender] = message.position
             through = {state: state.trace.launched for state in self._groups}

@@ -21,8 +21,9 @@ from rankguard._hooks.launch import Launch
 from rankguard._hooks.listener import Captured
 from rankguard._hooks.rules import GLOO, kind_of
 from rankguard._hooks.runtime import no_torch_modes
+from rankguard._hooks.threads import is_from_a_lost_call
 from rankguard._hooks.work import raw_is_completed, raw_wait
-from rankguard._logging.internal_errors import reason_for
+from rankguard._logging.internal_errors import log_internal_error, log_internal_errors, reason_for
 from rankguard._model import reasons
 from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut
 from rankguard._model.context import unguarded
@@ -142,6 +143,27 @@ class CallGuard:
         if self.job.audit is not None:
             self.job.audit.explain_failure()
 
+    def launch_ended(self, call: Call, launch: Launch) -> None:
+        self.job.timeline.launch_ended(call, launch)
+
+    def wait_starting(self, thread: int) -> None:
+        try:
+            self.job.timeline.wait_starting(thread)
+        except Exception as error:  # The program's wait must still be made.
+            log_internal_error(error)
+
+    def wait_ended(self, thread: int) -> None:
+        try:
+            self.job.timeline.wait_ended(thread)
+        except Exception as error:
+            log_internal_error(error)
+
+    def backward_ended(self, error: BaseException | None) -> None:
+        with log_internal_errors:
+            self.job.timeline.pass_ended()
+            if error is not None and is_from_a_lost_call(error):  # DDP waits where we cannot see.
+                self.lost_contact()
+
     def completed(self, work: Any, waited: bool, with_timeout: bool = False) -> None:
         if reporter.stall is not None:
             reporter.end_stall_of(program_thread())
@@ -231,6 +253,9 @@ class CallGuard:
             self.training.call_starting(call, state, tensors)
         if self.deep is not None:
             self.deep.watch(call, state, tensors, launch, self.in_flight)
+        if not self.job.has_called:
+            self.job.first_call()
+        self.job.timeline.call_starting(call, state)
         return state
 
     def _note_write(

@@ -9,6 +9,7 @@ from rankguard._checks.delivery import Delivery
 from rankguard._checks.evidence import EvidenceCheck
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.pairing import Pairing
+from rankguard._checks.settings import SettingsCheck
 from rankguard._deep import (
     broadcasts,
     checkpoints,
@@ -22,6 +23,7 @@ from rankguard._exchange.exchange import Roles
 from rankguard._exchange.peers import Peers
 from rankguard._hangs.group import WatchedGroup
 from rankguard._model.call import PATTERNS
+from rankguard._pace.check import LatenessCheck
 from rankguard._record.group import GroupState
 from rankguard._record.record import Record
 from rankguard._training.data import datasets, same_batch
@@ -54,7 +56,10 @@ class GroupChecks:
         # Pairing comes early, so that the others know if the ranks' calls are not one call. Only
         # the positions come before it, because they add to its findings.
         checks: list[Check[Any]] = [PositionsCheck(state), pairing, *self.deliveries, *others]
-        self.roles = Roles(state.channels, [*checks, WeightsCheck(), NonFiniteCheck()], peers)
+        of_the_world = LatenessCheck(outcomes), SettingsCheck(outcomes)
+        self.roles = Roles(
+            state.channels, [*checks, WeightsCheck(), NonFiniteCheck(), *of_the_world], peers
+        )
         self.watched = WatchedGroup(state, pairing, self.roles.calls)
 
     def records(self) -> list[Record]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 import torch.distributed as dist
@@ -12,22 +15,30 @@ import xxhash
 
 from rankguard._base.signals import is_interruption
 from rankguard._base.text import first_line
+from rankguard._base.threads import Alarm
 from rankguard._chaos.injector import Injector, start_injector
 from rankguard._checks.outcomes import Outcomes
+from rankguard._checks.settings import AT_FIRST_CALL, AT_FIRST_STEP, submit_settings
+from rankguard._exchange import budget
 from rankguard._exchange.roster import Roster
+from rankguard._hangs.meeting import Meeting, start_meeting
 from rankguard._hooks import backends
-from rankguard._hooks.backward import context_of_call
 from rankguard._hooks.rules import FAKE, GLOO, RECONFIGURABLE, kind_of
 from rankguard._hooks.stores import is_placeholder, may_host_store, store_in
+from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._logging.log_context import current_step
 from rankguard._model import reasons
 from rankguard._model.call import Group
-from rankguard._model.finding import Problem, identity_of
+from rankguard._model.finding import Problem
 from rankguard._model.site import Site
+from rankguard._pace.meter import Meter
 from rankguard._record.group import GroupState
 from rankguard._record.traffic import traffic
 from rankguard._report.last_calls import LastCalls
+from rankguard._report.local_files import Label
 from rankguard._report.reporter import reporter
 from rankguard._runtime.thread import Audit
+from rankguard._runtime.timeline import Timeline
 
 _NO_STORE = (
     "the job has no store through which ranks could compare their calls, and RANKGUARD_STORE"
@@ -49,13 +60,17 @@ class Job:
         self.audit: Audit | None = None
         self.injector: Injector | None = None
         self.last_calls = LastCalls()
+        self.meter = Meter(lambda: self.checked_state(None, "cpu"), self.states)
+        self.timeline = Timeline(self.meter)
         self.world_size = 1
-        self.hosts_store = self.uses_devices = False
+        self.hosts_store = self.uses_devices = self.has_called = False
         # The groups on a device whose calls from before a late start may be in a graph.
         self.may_have_graphs: list[GroupState] = []
         self.mesh_groups: set[str] = set()
         self._why_unannounced = "rankguard was switched on after init_process_group"
         self._rank = 0
+        self._store_host: int | None = None
+        self._early_start: Alarm | None = None
         self._late = self._warned = self._warned_only_paired = False
         self._states: dict[tuple[Any, str], GroupState] = {}
         self._key_uses: Counter[str] = Counter()
@@ -80,16 +95,43 @@ class Job:
             self._why_unannounced = f"the {which} cannot be written ({first_line(error)})"
             return
         self.hosts_store = may_host_store(store, rank)
-        self.last_calls.open(self.roster.job_name, rank)
-        reporter.note_last_calls(self.last_calls.path)
+        process = socket.gethostname(), os.getpid(), os.getsid(0)
+        self.last_calls.open(Label(self.roster.job, rank, *process, reporter.path))
+        if (step := current_step()) is not None:
+            self.last_calls.note_step(step)
+        reporter.note_job(self.roster.job.name, self.last_calls.path)
+        self._store_host = 0 if may_host_store(store, 0) else None
         self.configure_chaos()
+        if not late:  # If the job does not start, the audit must say who has not come.
+            self._early_start = Alarm(budget.longest_start(size), self._start_audit_early)
 
     def start_audit(self) -> None:
         """Once the default group is there, if this rank has announced itself."""
+        self.cancel_early_start()
+        self._start_audit()
+
+    def cancel_early_start(self) -> None:
+        if self._early_start is not None:
+            self._early_start.cancel()
+
+    def meeting_starting(self, name: str, ranks: Sequence[int], timeout: float, site: Site) -> None:
+        if self.roster is not None and self._rank in ranks and len(ranks) > 1:
+            op = "new_group" if dist.is_initialized() else "init_process_group"
+            group = Group(name, ranks.index(self._rank), tuple(ranks))
+            state, launched = start_meeting(op, group, site, threading.get_ident(), self.last_calls)
+            state.timeout = timeout
+            self.timeline.meeting_starting(Meeting(state, launched, monotonic(), self._store_host))
+
+    def _start_audit_early(self) -> None:
+        with log_internal_errors:
+            self._start_audit()
+
+    def _start_audit(self) -> None:
         if self.roster is not None and self.audit is None:
             self.roster.connect()
-            rank, size = self._rank, self.world_size
-            self.audit = Audit(self.roster, self.last_calls, rank, size, self.warn_inactive)
+            parts = self.roster, self.last_calls, self.timeline
+            self.audit = Audit(*parts, self._rank, self.warn_inactive)
+            reporter.log_once = self.audit.log_if_first
 
     def configure_chaos(self) -> None:
         self.injector = None
@@ -123,6 +165,20 @@ class Job:
         group = dist.group.WORLD if group is None else group
         state = self._states.get((group, device_type)) or next(iter(self.states(group)), None)
         return state if state and state.backend is not None and state.group.size > 1 else None
+
+    def first_call(self) -> None:
+        self.has_called = True
+        self._compare_settings(AT_FIRST_CALL)
+
+    def note_step(self, step: int, has_ended: bool) -> None:
+        self.last_calls.note_step(step)
+        if has_ended and self.audit is not None:
+            if not self.meter.trains:
+                self._compare_settings(AT_FIRST_STEP)
+            self.meter.step_ended()
+
+    def forward_starting(self) -> None:
+        self.timeline.pass_ended()
 
     def open(self, group: Any, created_with: Sequence[int] | None = None) -> None:
         """Start to record a group's calls. One that has just been made comes with its ranks."""
@@ -171,13 +227,6 @@ class Job:
             problem = Problem("guard_inactive", "warning", state.explanation, _REMEDY)
             reporter.report(reporter.finding_for(problem, op, site, state.group), site, is_first())
 
-    def warn_once(self, problem: Problem, op: str, site: Site, state: GroupState) -> None:
-        """Make a finding that each rank comes to alone. Only the first rank to do so logs it."""
-        finding = reporter.finding_for(problem, op, site, state.group, context_of_call())
-        is_new = identity_of(vars(finding)) not in reporter.ledger.entries
-        if reporter.report(finding, site, logged=False) and is_new and self.audit is not None:
-            self.audit.log_if_first(finding)
-
     def warn_only_paired(self, state: GroupState, op: str, site: Site) -> None:
         """Once for each job, which the group's first rank logs."""
         if not self._warned_only_paired:
@@ -186,6 +235,11 @@ class Job:
             problem = Problem("guard_inactive", "warning", detail, _ONLY_PAIRED)
             finding = reporter.finding_for(problem, op, site, state.group)
             reporter.report(finding, site, state.group.rank == 0)
+
+    def _compare_settings(self, moment: int) -> None:
+        with log_internal_errors:
+            if (world := self.checked_state(None, "cpu")) is not None:
+                submit_settings(world, moment)
 
     def _refuse(self, group: Any, why: str) -> None:
         state = GroupState(Group(group.group_name, group.rank(), tuple(range(group.size()))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
@@ -15,21 +16,27 @@ from rankguard._deep.guard import DeepGuard
 from rankguard._hooks import backends
 from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.groups import can_keep_rank_order
+from rankguard._hooks.launchers import Statuses
 from rankguard._hooks.runtime import no_torch_modes
-from rankguard._hooks.threads import means_lost_contact
+from rankguard._hooks.sites import find_site
+from rankguard._hooks.threads import is_from_a_lost_call
 from rankguard._hooks.work import kept_works
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model import reasons
 from rankguard._model.call import Group
 from rankguard._model.finding import Problem
 from rankguard._model.site import Site
+from rankguard._model.syntax import SettingsError
 from rankguard._record.downloads import finish_downloads
 from rankguard._record.group import GroupState
 from rankguard._record.in_flight import CallsInFlight
 from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runs.observations import start_observing
 from rankguard._runtime.calls import CallGuard
+from rankguard._runtime.failing import Failing, ReadEnding
 from rankguard._runtime.job import Job
+from rankguard._runtime.launcher import before_workers_are_stopped
+from rankguard._runtime.store_wait import watch_store_wait
 
 _DEVICE_SECONDS = 5.0  # A device may be waiting for a late rank.
 
@@ -40,10 +47,27 @@ class Lifecycle:
     def __init__(self, calls: CallGuard, before_job: Callable[[], bool]) -> None:
         """`before_job` reads the settings afresh, and says whether the guard is still on."""
         self._calls, self._before_job = calls, before_job
+        self._failing = Failing()
 
     def job_starting(self, store: Any, rank: int, size: int) -> None:
         if self._before_job():
             self._start(store, rank, size, late=False)
+
+    def store_connecting(self, host: str, port: int, rank: int, size: int) -> Callable[[], None]:
+        with contextlib.suppress(SettingsError):  # It is raised when the job starts.
+            if self._before_job():
+                return watch_store_wait(f"{host}:{port}", rank, size, find_site())
+        return lambda: None
+
+    def meeting_starting(self, name: str, ranks: Sequence[int], timeout: float) -> None:
+        self._calls.job.meeting_starting(name, ranks, timeout, find_site())
+
+    def meeting_ended(self, error: BaseException | None) -> None:
+        try:
+            if is_from_a_lost_call(error):
+                self._calls.lost_contact()
+        finally:
+            self._calls.job.timeline.meeting_ended()
 
     def job_shrunk(self, process_group: Any) -> None:
         self.job_starting(backends.default_store(), process_group.rank(), process_group.size())
@@ -124,7 +148,7 @@ class Lifecycle:
         states = job.states(process_group)
         reporter.note_progress()
         if process_group is None:
-            self._end_job(job_goes_on=False)
+            self._end_job(job_goes_on=False, ending=self._failing.ending_at_destroy)
             with log_internal_errors:
                 reporter.summarise()
                 reporter.callbacks.wait()
@@ -140,7 +164,14 @@ class Lifecycle:
             reporter.raise_if_due(ANY_GROUP)
 
     def process_exiting(self) -> None:
-        self._end_job(job_goes_on=False)
+        self._end_job(job_goes_on=False, ending=self._failing.ending_at_exit)
+        self._failing.process_exiting()
+
+    def exit_called(self, status: int, is_final: bool) -> None:
+        self._failing.exit_called(self._calls.job, status, is_final)
+
+    def stopping_workers(self, statuses: Statuses, is_for_a_failure: bool) -> None:
+        before_workers_are_stopped(statuses, is_for_a_failure)
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
@@ -149,6 +180,7 @@ class Lifecycle:
         if self._calls.deep is not None:
             self._calls.deep.forked()
         self._calls.training.forked()
+        self._failing = Failing()
         self._calls.job.last_calls.disown()
         self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
 
@@ -197,25 +229,29 @@ class Lifecycle:
     def _start(self, store: Any, rank: int, size: int, late: bool) -> None:
         self._end_job(job_goes_on=False)  # An earlier start may have failed halfway.
         with log_internal_errors:
+            self._failing = Failing()
             reporter.job_started(rank, size, torch.__version__)
             self._calls.job.announce(store, rank, size, late)
             start_observing(rank, size)
 
-    def _end_job(self, job_goes_on: bool) -> None:
+    def _end_job(self, job_goes_on: bool, ending: ReadEnding = lambda: None) -> None:
         job = self._calls.job
         try:
-            self._stop_audit(job, job_goes_on)
+            job.cancel_early_start()
+            self._stop_audit(job, job_goes_on, ending)
         finally:
             self._calls.job = Job()
             job.close()
             reporter.job_ended()
 
-    def _stop_audit(self, job: Job, job_goes_on: bool) -> None:
+    def _stop_audit(self, job: Job, job_goes_on: bool, ending: ReadEnding) -> None:
         with log_internal_errors:
             self._abandon_calls(job.states())
         with log_internal_errors:
             if job.audit is not None and not job_goes_on and _has_failed_unseen(job):
                 job.audit.explain_failure()
+        with log_internal_errors:
+            self._failing.job_ending(job, ending)
         with log_internal_errors:
             self._calls.training.job_ending()
         with log_internal_errors:
@@ -243,7 +279,7 @@ class Lifecycle:
 def _has_failed_unseen(job: Job) -> bool:
     """DDP waits in C++, so its failure shows only as the exception that ends the job."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    return means_lost_contact(error) and any(
+    return is_from_a_lost_call(error) and any(
         not c.call.blocking for c in job.last_calls.read()[-1:]
     )
 

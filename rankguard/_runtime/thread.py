@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
+from rankguard._base.text import printable
 from rankguard._base.threads import stay_unlisted
 from rankguard._exchange import budget
 from rankguard._exchange.messages import Leaving, one_piece
 from rankguard._exchange.roster import Roster
+from rankguard._hangs.failure import Failure
+from rankguard._hangs.own_failure import GRACE_SECONDS, STOP_SECONDS
 from rankguard._logging import log
 from rankguard._logging.internal_errors import log_internal_error, log_internal_errors
 from rankguard._model import reasons
@@ -22,10 +26,12 @@ from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 from rankguard._record.record import Record
 from rankguard._report.last_calls import LastCalls
+from rankguard._report.local_files import remove_old_files
 from rankguard._report.reporter import reporter
 from rankguard._runtime.auditor import Auditor
-from rankguard._runtime.process import Process, act_of_logging
+from rankguard._runtime.process import Process
 from rankguard._runtime.settlement import Scope, Settlement
+from rankguard._runtime.timeline import Timeline
 
 _JOIN_SECONDS = 1.0
 # After a wait for verdicts has run out, a peer or the store is probably gone. So for a while the
@@ -44,8 +50,14 @@ class Audit:
     """The methods are for the program's threads. None of them touches the store."""
 
     def __init__(
-        self, roster: Roster, last_calls: LastCalls, rank: int, world_size: int, warn: WarnInactive
+        self,
+        roster: Roster,
+        last_calls: LastCalls,
+        timeline: Timeline,
+        rank: int,
+        warn: WarnInactive,
     ) -> None:
+        world_size, self._meter = roster.job.size, timeline.meter
         self._connection, self._last_calls = roster.connection, last_calls
         self.longest_wait = budget.longest_wait(world_size)
         self._grace_seconds = budget.longest_grace(world_size)
@@ -60,9 +72,10 @@ class Audit:
             warn(state, op, site, partial(roster.is_first_to, "warn"))
 
         self._roster, self._acts = roster, dict[str, bool]()
-        self.process = process = Process(last_calls, warn_inactive, self._is_first_to)
+        self.process = process = Process(last_calls, timeline, warn_inactive, self._is_first_to)
         self._auditor = Auditor(roster, rank, world_size, process)
         self._commands: deque[Callable[[float], object]] = deque()  # Each takes the time.
+        self._unlogged: deque[Finding] = deque()
         self._unopened: deque[GroupState] = deque()
         self._noticed: set[GroupState] = set()  # So that a stuck thread's commands do not pile up.
         self._waits: set[threading.Event] = set()  # They all end when the thread does.
@@ -93,16 +106,15 @@ class Audit:
 
     def log_if_first(self, finding: Finding) -> None:
         """Log a finding that other ranks may have made too, unless one of them has logged it."""
-
-        def log_it(now: float) -> None:
-            if self._is_first_to(act_of_logging(finding)):
-                with log_internal_errors:
-                    log.finding(finding)
-
-        if self._stopped is None:
-            self._command(log_it)
+        is_programs = threading.get_ident() != self._ident
+        if is_programs and (finding.severity == "error" or self._stopped is not None):
+            log.finding(finding)  # The program may be about to die of it.
+            return
+        self._unlogged.append(finding)
+        if is_programs and self._stopped is None:
+            self._command(lambda now: self._log_unlogged())
         else:
-            log_it(0.0)
+            self._log_unlogged()
 
     def await_answer(self, record: Record, state: GroupState, seconds: float) -> bool:
         """Wait for the answer on a record that has a waiter. Returns whether it came."""
@@ -149,12 +161,41 @@ class Audit:
 
     def explain_failure(self) -> None:
         """A call has failed for lack of a peer or of time. Wait briefly for its explanation."""
-        watch = self._auditor.watch
+        self._explain_failure()
+        if self._auditor.watch.suspects_a_stop:
+            time.sleep(STOP_SECONDS)
+            self._explain_failure()
+
+    def tell_of_own_failure(self, is_sure: bool) -> Failure | None:
+        """This rank is failing. Wait briefly to learn if it is ahead of the rest, and if so say it.
+
+        If it is not `is_sure` to fail, and no peer waits for it, the failure is returned untold.
+        """
+        watch, untold = self._auditor.watch, list[Failure]()
+
+        def conclude(failure: Failure | None, is_awaited: bool) -> None:
+            if failure is not None and (is_sure or is_awaited):
+                watch.report_failure(failure, has_store=threading.get_ident() == self._ident)
+                if (ending := self.process.ending) is not None:
+                    self.process.note_ending(ending._replace(is_told=True))
+            elif failure is not None:
+                untold.append(failure)
+
+        def start(done: Callable[[], object], now: float) -> None:
+            def conclude_and_wake(failure: Failure | None, is_awaited: bool) -> None:
+                conclude(failure, is_awaited)
+                done()
+
+            watch.own_failure.begin(conclude_and_wake, now)
+
         if self._may_wait():
-            self._await(partial(watch.on_failure, True), self._longest_inquiry)
-        # The store may have gone with that peer.
+            self._await(start, GRACE_SECONDS + self._longest_inquiry)
+            self._command(watch.conclude_own_failure_alone)  # If there has been no verdict.
+        else:
+            watch.own_failure.begin(conclude, time.monotonic())
         if self._stopped is not None and self._ended.wait(_JOIN_SECONDS):
-            self._without_thread(lambda: watch.on_failure(False, tuple, time.monotonic()))
+            self._without_thread(lambda: watch.conclude_own_failure_alone(time.monotonic()))
+        return next(iter(untold), None)
 
     def drop(self, states: list[GroupState]) -> None:
         self.flush(states, Scope.COLLECTED)
@@ -183,6 +224,14 @@ class Audit:
             self._abandon()
             reporter.set_stall(None)
             reporter.ledger.close_pending(self._stopped or reasons.TAGS_LOST)
+
+    def _explain_failure(self) -> None:
+        watch = self._auditor.watch
+        if self._may_wait():
+            self._await(partial(watch.on_failure, True), self._longest_inquiry)
+        # The store may have gone with that peer.
+        if self._stopped is not None and self._ended.wait(_JOIN_SECONDS):
+            self._without_thread(lambda: watch.on_failure(False, tuple, time.monotonic()))
 
     @property
     def _patience(self) -> float:
@@ -247,6 +296,15 @@ class Audit:
         finally:
             self._waits.discard(done)
 
+    def _log_unlogged(self) -> None:
+        while self._unlogged:
+            finding = self._unlogged.popleft()
+            # Hosts may keep the program in different folders.
+            act = f"log {finding.kind} {finding.severity} {os.path.basename(finding.site)}"
+            with log_internal_errors:
+                if self._is_first_to(printable(act)):
+                    log.finding(finding)
+
     def _is_first_to(self, act: str) -> bool:
         """Only this thread may use the store, and only until it stops."""
         if act not in self._acts and threading.get_ident() == self._ident:
@@ -284,6 +342,7 @@ class Audit:
         finally:
             with log_internal_errors:
                 self._abandon()
+                self._log_unlogged()
             with log_internal_errors:
                 self._connection.close()
             stay_unlisted()
@@ -304,7 +363,8 @@ class Audit:
 
     def _serve(self, roster: Roster) -> None:
         seconds = refresh_at = 0.0
-        self._last_calls.remove_old_files()
+        if self._last_calls.path is not None:
+            remove_old_files(os.path.dirname(self._last_calls.path))
         while self._stopped is None:
             stay_unlisted()
             mail = roster.receive(seconds)
@@ -317,6 +377,8 @@ class Audit:
                 command(now)
             if self._stopped is None:
                 seconds = self._auditor.step(mail, now)
+                thread = self._meter.stopwatch.thread
+                seconds = min(seconds, self._meter.profile.sample(thread, time.monotonic()))
                 if now >= refresh_at:
                     refresh_at = now + budget.TICK_SECONDS
                     reporter.refresh()

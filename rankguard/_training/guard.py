@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from rankguard._checks.evidence import count_skip
-from rankguard._hooks.backward import is_running_backward
+from rankguard._hooks.backward import context_of_call, is_running_backward
 from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.frameworks.dtensor import local_of
 from rankguard._hooks.frameworks.wrapper import Wrapper
@@ -63,7 +63,8 @@ class _Checks:
 
     def _warn_of_epoch(self, problem: Problem, site: Site) -> None:
         if (world := self.job.checked_state(None, "cpu")) is not None:
-            self.job.warn_once(problem, "DistributedSampler", site, world)
+            place = "DistributedSampler", site, world.group, context_of_call()
+            reporter.report(reporter.finding_for(problem, *place), site)
 
 
 class TrainingGuard:
@@ -88,6 +89,7 @@ class TrainingGuard:
 
     def optimizer_made(self, optimizer: Any, modules: Sequence[torch.nn.Module]) -> None:
         self._steps.optimizer_made(optimizer)
+        self._job().note_step(self._steps.taken, has_ended=False)
         if checks := self._start():
             checks.replicas.optimizer_made(optimizer, modules)
             checks.epochs.start_over()
@@ -103,6 +105,8 @@ class TrainingGuard:
         checks.data_groups[wrapper] = [state for state in states if state is not None]
 
     def forward_seen(self, wrapper: Wrapper, arguments: Any) -> None:
+        if wrapper.needs_forward:
+            self._job().forward_starting()
         if not (torch.is_grad_enabled() and (checks := self._start())):
             return
         if wrapper not in checks.data_groups:
@@ -166,7 +170,9 @@ class TrainingGuard:
                 with no_torch_modes():
                     self._check_step(checks, optimizer)
         finally:
+            before = self._steps.taken
             self._steps.step_ended(optimizer)
+            self._job().note_step(self._steps.taken, has_ended=self._steps.taken > before)
 
     def conclude(self) -> None:
         """Make the findings that only wait for more detail."""

@@ -7,8 +7,6 @@ import socket
 from typing import Any, Protocol
 
 from rankguard._checks.outcomes import Outcomes
-from rankguard._model.finding import Problem
-from rankguard._model.site import Site
 from rankguard._record.group import GroupState
 
 
@@ -22,8 +20,11 @@ class Job(Protocol):
     def checked_state(self, group: Any, device_type: str) -> GroupState | None:
         """None unless it has several ranks, and they can be compared. Group None is the world."""
 
-    def warn_once(self, problem: Problem, op: str, site: Site, state: GroupState) -> None:
-        """Make a finding that each rank comes to alone. Only the first rank to do so logs it."""
+    def note_step(self, step: int, has_ended: bool) -> None:
+        """The optimizers have taken so many steps. If one `has_ended`, it was just now."""
+
+    def forward_starting(self) -> None:
+        """A wrapper has made the calls that come before its forward pass."""
 
 
 def this_process() -> str:

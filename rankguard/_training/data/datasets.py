@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankguard._base.teams import minority_of, ranks_by_value
 from rankguard._base.text import plural, printable
-from rankguard._checks.evidence import Comparison, Evidence, ranks_by_value
+from rankguard._checks.evidence import Comparison, Evidence
 from rankguard._exchange.check import LATER
 from rankguard._hooks.backward import context_of_call
 from rankguard._hooks.patches import Patches
@@ -190,23 +191,25 @@ def _compare(values: Mapping[int, Any]) -> dict[int, Any]:
         for name in ("length", "indices", "seed")
         if len({getattr(dataset, name) for dataset in datasets.values()}) > 1
     ]
-    return dict.fromkeys(values, (rows, len(kinds), differing[:1], listings[:1]))
+    culprits = minority_of(kinds.values())
+    return dict.fromkeys(values, (rows, len(kinds), differing[:1], listings[:1], culprits))
 
 
 def _problem(
-    result: tuple[list[tuple[str, int, int | None]], int, list[str], list[str]],
+    result: tuple[list[tuple[str, int, int | None]], int, list[str], list[str], tuple[int, ...]],
 ) -> Problem:
-    rows, count, differing, listings = result
+    rows, count, differing, listings, culprits = result
+    problem = partial(Problem, "dataset_mismatch", "warning", culprits=culprits)
     if differing == ["seed"]:
         seeds = "; ".join(
             f"{'none' if seed is None else seed} on {ranks}" for ranks, _, seed in rows
         )
         detail = f"the ranks' samplers shuffle with different seeds: {seeds}"
-        return Problem("dataset_mismatch", "warning", detail, _SEED_REMEDY)
+        return problem(detail, _SEED_REMEDY)
     if differing == ["length"]:
         lengths = "; ".join(f"{plural(length, 'item')} on {ranks}" for ranks, length, _ in rows)
         detail = f"the ranks' datasets differ in length: {lengths}"
-        return Problem("dataset_mismatch", "warning", detail, _REMEDY)
+        return problem(detail, _REMEDY)
     teams = " against ".join(ranks for ranks, *_ in rows)
     if count > len(rows):
         teams += " against more"
@@ -218,7 +221,7 @@ def _problem(
         detail += ". Their `Subset`s have different indices"
     elif any(listings):
         detail += printable(f". `dataset.{listings[0]}` has the same names in another order")
-    return Problem("dataset_mismatch", "warning", detail, _REMEDY)
+    return problem(detail, _REMEDY)
 
 
 COMPARISON = Comparison("datasets", _compare)

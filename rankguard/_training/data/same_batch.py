@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rankguard._base.teams import ranks_by_value
 from rankguard._base.text import first_few
-from rankguard._checks.evidence import Comparison, ranks_by_value
+from rankguard._checks.evidence import Comparison
 from rankguard._exchange.check import Skip
 from rankguard._model import reasons
 from rankguard._model.finding import Problem

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rankguard._base.teams import ranks_by_value
 from rankguard._base.text import first_few, printable, short_site
-from rankguard._checks.evidence import ranks_by_value
 from rankguard._report.call_table import rank_list
 from rankguard._training.weights.sample import Facts
 

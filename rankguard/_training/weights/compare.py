@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankguard._checks.evidence import minority_of, ranks_by_value
+from rankguard._base.teams import minority_of, ranks_by_value
 from rankguard._exchange.check import Skip
 from rankguard._model import reasons
 from rankguard._record.values import RUN_BYTES

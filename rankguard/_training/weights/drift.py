@@ -11,6 +11,7 @@ Every rank gets the same outcomes, so every rank comes to the same decision. The
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -18,8 +19,8 @@ from collections.abc import Mapping
 from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange.channel import Channel
 from rankguard._exchange.check import Skip
-from rankguard._logging import log
 from rankguard._model import reasons
+from rankguard._model.notice import WEIGHTS_APART, Notice
 from rankguard._record.group import GroupState
 from rankguard._report.ledger import WEIGHT_SAMPLES, WEIGHTS
 from rankguard._report.reporter import reporter
@@ -191,7 +192,7 @@ class Drift:
         phase, self._met_at = step - max(parting.since.step, self._met_at), step
         self._longest_local_phase = max(self._longest_local_phase, phase, 1)
         if self._notice_stands and not parting.is_reported:
-            log.warning("weights_averaged", message.withdrawal(step))
+            reporter.withdraw(WEIGHTS_APART, "weights_averaged", message.withdrawal(step))
         self._notice_stands = False
 
     def _give_notice(self, parting: Parting) -> None:
@@ -202,13 +203,17 @@ class Drift:
         is_wanted = not reporter.settings.ignores(message.KIND, parting.since.site)
         if is_wanted and self._state.group.rank == 0 and self._outcomes.is_first_to("weights"):
             self._notice_stands = True
-            log.warning("weights_apart", message.notice(parting, self._owner, LONGEST_LOCAL_PHASE))
+            text = message.notice(parting, self._owner, LONGEST_LOCAL_PHASE)
+            reporter.give_notice(Notice(WEIGHTS_APART, text))
 
     def _report(self, parting: Parting) -> None:
         parting.is_reported = True
         assert parting.since is not None
         state, since = self._state, parting.since
         problem = message.problem(parting, self._owner, state.group)
+        if not problem.culprits or state.group.global_ranks[state.group.rank] in problem.culprits:
+            sizes = (gap.size for gap in parting.gaps.values() if math.isfinite(gap.size))
+            reporter.ledger.drift = reporter.ledger.drift or (since.step, max(sizes, default=0.0))
         place = "optimizer.step", since.site, state, None, since.context
         self._outcomes.report(problem, *place, logs=state.group.rank == 0)
 
