@@ -6,6 +6,7 @@ import inspect
 import io
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import re
@@ -110,12 +111,14 @@ def run_job(
     until=None,
     linger=0.2,
     internal_errors=False,
+    reaps_late=False,
 ):
     """Runs `program(rank)` on forked ranks. With `init=False` it is `program(rank, start)`.
 
     With `like`, the backend is the compiled stand-in, under that name.
     `env` may be a function of the rank. Ranks in `dying` may end without a result.
     A job that is meant to hang is killed `linger` seconds after some rank has logged `until`.
+    With `reaps_late`, the others can read a dead rank's status until all have ended.
     """
 
     def main(rank, folder):
@@ -170,6 +173,8 @@ def run_job(
         if until is not None:
             dying = range(size)
             _kill_once_logged(processes, folder, until, linger, timeout)
+        for process in processes if reaps_late else ():
+            multiprocessing.connection.wait([process.sentinel], timeout)
         statuses = _await(processes, timeout, dying)
         ranks = [_read_rank(folder, rank, status) for rank, status in enumerate(statuses)]
     logs = "".join(f"--- rank {n}\n{rank.stderr}" for n, rank in enumerate(ranks))

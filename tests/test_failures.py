@@ -36,7 +36,7 @@ def test_survivors_of_a_killed_rank_get_torchs_error(env):
 
     survivor = run_job(program, env=env, dying=(1,), timeout=20)[0]
     assert survivor.value is run_job(program, unguarded=(0, 1), dying=(1,))[0].value
-    assert survivor.kinds == ["hang"]
+    assert survivor.kinds == ["rank_failed"]
     assert survivor.stats.unverified["torch raised an error"] == 1
 
 
@@ -53,7 +53,7 @@ def test_a_rank_whose_sockets_close_before_it_is_seen_to_be_dead_is_still_named(
         return error_of(lambda: routes.flat(payload(rank)))
 
     survivor = run_job(program, dying=(1,), timeout=20)[0]
-    assert survivor.kinds == ["hang"]
+    assert survivor.kinds == ["rank_failed"]
     assert "killed" in survivor.findings[0].detail
 
 

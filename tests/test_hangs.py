@@ -352,7 +352,7 @@ def freezes():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-FATES = {sys.exit: "has exited", leaves: "has exited", dies: "was killed", freezes: "does not"}
+FATES = {sys.exit: "has exited", leaves: "has exited", freezes: "does not"}
 
 
 @pytest.mark.parametrize("fate", FATES)
@@ -376,20 +376,19 @@ def test_a_rank_that_has_gone_is_named_with_its_last_call(fate, victim, store_se
     assert kinds_in(tmp_path) == (1, {"hang"})
 
 
-@pytest.mark.parametrize("fate", [sys.exit, dies])
-def test_the_rank_that_hosted_the_store_is_named_too(fate):
+def test_the_rank_that_hosted_the_store_is_named_too():
     def program(rank):
         dist.barrier()
         if rank == 0:
             time.sleep(0.2)
-            fate()
+            sys.exit()
         with pytest.raises(RuntimeError) as raised:
             dist.all_reduce(one())
         return raised.type
 
     survivor = run_job(program, dying=(0,))[1]
     assert (survivor.kinds, survivor.value) == (["hang"], RuntimeError)
-    assert_row(survivor.stderr, "rank 0", FATES[fate])
+    assert_row(survivor.stderr, "rank 0", "has exited")
 
 
 def test_a_silent_rank_on_another_host_is_named_without_a_last_call(store_server, tmp_path):

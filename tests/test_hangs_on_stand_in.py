@@ -65,10 +65,11 @@ def test_ddp_with_a_peer_that_has_gone_is_hopeless_at_once(gone, fate, tmp_path)
 
     env = reporting(tmp_path) | {"RANKGUARD_ON_HANG": "exit"}
     survivor = run_job(program, like="nccl", env=env, dying=(0, 1), timeout=30)[1 - gone]
-    assert (survivor.status, survivor.stderr.count(HANG), EXITED in survivor.stderr) == (1, 1, True)
-    assert survivor.stderr.count("callback: hang error") == 1
-    assert_row(survivor.stderr, f"rank {gone}", "has exited" if fate == "exits" else "was killed")
-    assert kinds_in(tmp_path) == (1, {"hang"})
+    kind, log = "hang" if fate == "exits" else "rank_failed", survivor.stderr
+    assert (survivor.status, log.count(f"rankguard: {kind}"), EXITED in log) == (1, 1, True)
+    assert (log.count("callback:"), f"callback: {kind} error" in log) == (1, True)
+    assert_row(log, f"rank {gone}", "has exited" if fate == "exits" else "was killed")
+    assert kinds_in(tmp_path) == (1, {kind})
 
 
 @pytest.mark.parametrize("launches", ["the first", "both"])

@@ -99,13 +99,13 @@ def test_a_stall_is_a_table_of_ranks_against_their_last_calls(open_page, tmp_pat
     env = {"RANKGUARD_REPORT": str(folder := tmp_path / "reports"), "RANKGUARD_STALL": "0.5"}
     run_job(program, 3, env=env, until="rankguard: stall")
     head, waiting, busy = rows_of(open_page(folder), "stall")
-    assert head == ["Ranks", "call 1 group 0", "call 2 group 0"]
+    assert head == ["Ranks", "call 2 group 0", "call 1 group 0"]
     for cell, start, end in [
         (waiting[0], "ranks 0-1 waiting", ""),
-        (waiting[1], "all_reduce, 4 B float32", line_of(program, "all_reduce")),
-        (waiting[2], "waiting in barrier", line_of(program, "barrier")),
+        (waiting[2], "all_reduce, 4 B float32", line_of(program, "all_reduce")),
+        (waiting[1], "waiting in barrier", line_of(program, "barrier")),
         (busy[0], "rank 2 busy", line_of(program, "sleep")),
-        (busy[2], "not made", "not made"),
+        (busy[1], "not made", "not made"),
     ]:
         assert (cell.startswith(start), cell.endswith(end)) == (True, True), cell
 

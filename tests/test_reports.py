@@ -324,7 +324,7 @@ def test_a_finding_at_every_step_keeps_the_file_and_the_memory_small(tmp_path, r
                 routes.flat(torch.ones(1))
 
     rank = run_job(program, env={"RANKGUARD_REPORT": str(tmp_path)})[0]
-    assert [len(path.read_text().splitlines()) for path in tmp_path.iterdir()] == [4, 4]
+    assert [len(path.read_text().splitlines()) for path in tmp_path.iterdir()] == [6, 6]
     assert report(tmp_path, "--json")[1]["findings"][0]["count"] == 2200
     assert [f.sequence for f in rank.findings] == [*range(1, 501), *range(601, 1101)]
 

@@ -185,8 +185,13 @@ def _explain_waits(graph: WaitGraph, calls: Calls, size: int) -> Explanation | N
     facts = hopeless, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS], has_everyone
     gone = [rank for rank in culprits if positions[rank].state in (LEFT, KILLED, SILENT)]
     failure = find_failure(positions, size, awaited=gone) if gone else None
-    is_aftermath = bool(gone) and all(positions[rank].is_excused for rank in gone)
+    is_aftermath = bool(gone) and all(_is_blameless(positions[rank]) for rank in gone)
     return Explanation(problem, concerned, speaker, None, *facts, is_aftermath, failure)
+
+
+def _is_blameless(position: Position) -> bool:
+    """A rank that alone was stopped has a `Failure`, which comes before this."""
+    return position.is_excused or (position.ending is not None and position.ending.is_stop)
 
 
 def _chain(graph: WaitGraph, ranks: Iterable[int]) -> list[Wait]:

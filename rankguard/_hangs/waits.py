@@ -318,6 +318,7 @@ def _unfinished_call(position: Position) -> Launched | None:
         return None if position.device.is_before else position.device.launched
     last = {launched.thread: launched for launched in position.calls}
     sure = [last[thread] for thread in position.threads.in_last_call if thread in last]
+    sure += position.calls[-1:] if position.has_failed else ()
     # A handle that is waited for may be that of a message which is older than these calls.
     has_messages = any(map(ends_of, position.counts))
     for launched in reversed(sure):

@@ -43,7 +43,7 @@ _BYSTANDERS = (
     "tqdm",
     "wandb",
 )
-_LOST_CONTACT = re.compile(r"tim(ed )?out|connection|socket|transport|remote", re.IGNORECASE)
+_LOST_CONTACT = re.compile(r"time(d )?out|connection|socket|transport|remote", re.IGNORECASE)
 _FROM_A_BACKEND = re.compile(r"gloo/|ProcessGroup|monitoredBarrier|NCCL|^Operation timed out!")
 
 _is_completed = torch.distributed.Work.is_completed  # As it is before our hook.

@@ -113,7 +113,8 @@ def caveats(report: MergedReport) -> Iterator[str]:
         how = "Running" if report.is_sure_to_run else "Running, or stopped in the last minute"
         yield f"{how}: {ranks_text(running)}, so the counts are not final."
     if report.crashed_ranks:
-        yield f"Crashed: {ranks_text(report.crashed_ranks)} ended with an exception or a bad status."
+        ranks = ranks_text(report.crashed_ranks)
+        yield f"Crashed: {ranks} ended with an exception, or with a status other than 0."
     for path, damage in report.damaged.items():
         yield f"Skipped: {short_site(path)} {damage}."
 

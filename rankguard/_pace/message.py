@@ -69,7 +69,7 @@ def notice_of(late: Mapping[int, Lateness], windows: Mapping[int, Window], cause
         for rank, each in late.items()
     ]
     if words and len(late) > 1:
-        words = f"On rank {first}: {words}"
+        words = f"Of these, rank {first} was looked at. {words}"
     return Notice(STRAGGLER, headline, words, {"stragglers": stragglers}, site or "")
 
 

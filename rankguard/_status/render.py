@@ -84,12 +84,8 @@ def _notices_of(status: JobStatus) -> list[dict[str, Any]]:
 
 def _table(ranks: Sequence[RankStatus]) -> Iterator[str]:
     alike: dict[tuple[str, str, str], list[RankStatus]] = defaultdict(list)
-    for rank in ranks:
-        alike[rank.state, os.path.basename(rank.site or ""), rank.detail].append(rank)
-    if len(alike) > _MOST_ROWS:  # As when many groups wait at one line.
-        rows, alike = list(alike.items()), defaultdict(list)
-        for (state, site, _), members in rows:
-            alike[state, site, ""] += members
+    for rank in ranks:  # Many groups may wait at one line, and they share a row.
+        alike[rank.state, os.path.basename(rank.site or ""), _without_numbers(rank)].append(rank)
     teams = sorted(alike.values(), key=lambda team: (_ORDER.index(team[0].state), len(team)))
     # The largest row shows what is normal, and the rest what is not.
     shown = teams[:_MOST_ROWS]
@@ -109,7 +105,11 @@ def _row(team: list[RankStatus]) -> tuple[str, ...]:
     pids = [str(rank.pid) for rank in team if rank.pid]
     steps = sorted({rank.step for rank in team if rank.step is not None})
     paces = [rank.seconds_per_step for rank in team if rank.seconds_per_step]
-    detail = first.detail if all(rank.detail == first.detail for rank in team) else ""
+    detail = (
+        first.detail
+        if all(rank.detail == first.detail for rank in team)
+        else _without_numbers(first)
+    )
     separator = " " if first.state in (BUSY, WAITING) else ": "
     state = separator.join(filter(None, (first.state, detail)))
     line = f"{short_frame(first.site or '')}  {_cut(first.source, _LONGEST_SOURCE)}"
@@ -123,6 +123,10 @@ def _row(team: list[RankStatus]) -> tuple[str, ...]:
         line.strip(),
     )
     return tuple(printable(cell) or "-" for cell in row)
+
+
+def _without_numbers(rank: RankStatus) -> str:
+    return rank.detail.partition(" (group ")[0]
 
 
 def _cut(text: str, length: int) -> str:

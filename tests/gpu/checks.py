@@ -446,6 +446,46 @@ def dead_peer(setup):
     await_rank_1(setup, None, lambda: os._exit(0))
 
 
+def _kernel_on(setup):
+    """A function that keeps the device busy for about so many seconds."""
+    if not setup.gpus:
+        return stand_in.act_as_a_device()
+    return lambda seconds: torch.cuda._sleep(int(seconds * 1.7e9))
+
+
+@check(
+    "A slow device is a straggler, by the device's clock",
+    backends=NCCL,
+    least_ranks=2,
+    logs=("rankguard: straggler: rank 1", "Its device is slow"),
+)
+def slow_device(setup):
+    connecting(setup)
+    optimizer = torch.optim.SGD([torch.ones(1, device=setup.device, requires_grad=True)], lr=0.1)
+    kernel, data = _kernel_on(setup), torch.ones(1, device=setup.device)
+    for _ in range(160):
+        kernel(0.06 * dist.get_rank())
+        dist.all_reduce(data)
+        optimizer.step()
+        torch.cuda.synchronize()
+
+
+@check(
+    "A device that does not reach a call is named",
+    env={"RANKGUARD_STALL": "2"},
+    backends=NCCL,
+    least_ranks=2,
+    logs=("its device has not reached the call", "the ranks moved on"),
+)
+def stuck_device(setup):
+    connecting(setup)
+    data = torch.ones(1, device=setup.device)
+    _kernel_on(setup)(8 * dist.get_rank())
+    dist.all_reduce(data)
+    torch.cuda.synchronize()
+    time.sleep(2)
+
+
 @check("The doctor", backends=NCCL, seconds=150)
 def doctor(setup):
     assert (report := rankguard.doctor(max_bytes=1 << 20)).ok, str(report)

@@ -62,6 +62,17 @@ def synchronise():
     """Block the host until every stream has finished, as `torch.cuda.synchronize` does."""
     for _, backend in _backends:
         backend.synchronise()
+    load().await_kernels()
+
+
+def act_as_a_device():
+    """The host runs ahead of a stream that has kernels, events and copies."""
+    from rankguard._record import marks
+
+    module = load()
+    module.behaviour.lag_ms, module.behaviour.host_runs_ahead = 0, True
+    torch.cpu.Event, marks.start_copy = module.Event, module.set_behind
+    return module.kernel
 
 
 def run_backward_on_a_device_thread():

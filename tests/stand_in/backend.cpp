@@ -151,10 +151,22 @@ class Stream {
 struct {
   std::mutex mutex;
   std::vector<Job> waits;
+  std::shared_ptr<Stream> kernels;
 
   void wait_for(std::shared_ptr<Stream> stream, TaskPtr task) {
     std::lock_guard lock(mutex);
     waits.push_back([=] { stream->await(task); });
+  }
+
+  // Queue a kernel behind all that. Whatever is queued later waits for it.
+  void launch(Job kernel) {
+    std::lock_guard lock(mutex);
+    if (!kernels) kernels = Stream::start();
+    auto task = kernels->push([=, earlier = waits] {
+      for (auto& wait : earlier) wait();
+      kernel();
+    });
+    waits = {[stream = kernels, task] { stream->await(task); }};
   }
 
   // `job` as it runs behind all that, under a watchdog.
@@ -179,6 +191,17 @@ struct {
     };
   }
 } current_stream;
+
+// It takes the time at which the program's own stream gets to it.
+struct TimedEvent {
+  std::shared_ptr<std::atomic<double>> ms;
+
+  void record() {
+    current_stream.launch([at = ms = std::make_shared<std::atomic<double>>(0)] {
+      *at = std::chrono::duration<double, std::milli>(Clock::now().time_since_epoch()).count();
+    });
+  }
+};
 
 Tensor as_it_lies(const Tensor& tensor) {
   bool is_raw = tensor.is_non_overlapping_and_dense();
@@ -511,6 +534,26 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readwrite("host_runs_ahead", &Behaviour::host_runs_ahead)
       .def_property_readonly("waits", [](Behaviour& self) { return self.waits.load(); });
   module.attr("behaviour") = py::cast(&behaviour, py::return_value_policy::reference);
+  py::class_<TimedEvent>(module, "Event")
+      .def(py::init([](bool) { return TimedEvent{}; }), py::arg("enable_timing") = false)
+      .def("record", [](TimedEvent& self, py::args) { self.record(); })
+      .def("query", [](TimedEvent& self) { return *self.ms > 0; })
+      .def("elapsed_time", [](TimedEvent& self, TimedEvent& end) {
+        TORCH_CHECK(*self.ms > 0 && *end.ms > 0, "both events must be complete");
+        return *end.ms - *self.ms;
+      });
+  module.def("kernel", [](double seconds) {
+    current_stream.launch([=] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+  });
+  module.def("set_behind", [](Tensor word, Tensor) {
+    current_stream.launch([at = word.data_ptr<int64_t>()] { *at = 1; });
+  });
+  module.def(
+      "await_kernels",
+      [] {
+        if (auto kernels = current_stream.kernels) kernels->synchronise();
+      },
+      py::call_guard<py::gil_scoped_release>());
   py::class_<DeviceEngine>(module, "DeviceEngine")
       .def(py::init([](py::object engine) { return DeviceEngine{engine}; }))
       .def("run_backward", &DeviceEngine::run_backward)

@@ -1,0 +1,273 @@
+"""One rank fails, and one message names it. A job that is stopped as a whole has no culprit."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankguard
+from tests import stand_in
+from tests.jobs import (
+    ROOT,
+    assert_clean,
+    assert_row,
+    await_condition,
+    line_of,
+    log_of,
+    report_on,
+    run_command,
+    run_job,
+    start_command,
+    torchrun,
+)
+from tests.test_hangs import dies, one, reporting
+
+PROGRAM = ROOT / "tests" / "crashing.py"
+FAILED = "rankguard: rank_failed"
+
+
+def line_with(text):
+    [number] = [n for n, line in enumerate(PROGRAM.read_text().splitlines(), 1) if text in line]
+    return f"crashing.py:{number}"
+
+
+def crash(folder, *words):
+    launcher = (sys.executable,) if "under spawn" in words else torchrun(3)
+    env = reporting(folder) | {"RANKGUARD": "1"}
+    log = run_command(*launcher, PROGRAM, *words, env=env, cwd=folder).stderr
+    return log, *report_on(folder / "reports")
+
+
+BUSY, FINALLY = "while the others are busy", "destroys in a finally"
+CRASHES = [
+    (["raises"], "raised ValueError: bad batch", "raise ValueError"),
+    (["raises", FINALLY], "raised ValueError: bad batch", "raise ValueError"),
+    (["raises", FINALLY, BUSY], "raised ValueError: bad batch", "raise ValueError"),
+    (["raises", "under spawn"], "raised ValueError: bad batch", "raise ValueError"),
+    (["loses a server"], "raised RuntimeError: connection to", "raise RuntimeError"),
+    (["calls sys.exit", BUSY], "exited with status 3", "sys.exit(3)"),
+    (["calls exit"], "exited with status 1", "no such shard"),
+    (["calls os._exit"], "exited with status 4", "os._exit(4)"),
+    (["segfaults", BUSY], "was killed by SIGSEGV", ".backward()"),
+    (["SIGKILL", BUSY, "under spawn"], "was killed by SIGKILL", ".backward()"),
+    (["SIGTERM"], "was killed by SIGTERM", ".backward()"),
+]
+
+
+@pytest.mark.parametrize(("words", "how", "line"), CRASHES, ids=[" ".join(c[0]) for c in CRASHES])
+def test_under_a_launcher_the_first_rank_to_fail_is_told_once(words, how, line, tmp_path):
+    log, status, report = crash(tmp_path, *words)
+    assert (log.count(FAILED), "rankguard: hang" in log) == (1, False), log
+    assert_row(log, FAILED, line_with(line), "step 5")
+    assert_row(log, "rank 1 (", f"pid {(tmp_path / 'pid1').read_text()}", how)
+    [finding] = report["findings"]
+    facts = [finding[name] for name in ("kind", "severity", "culprits", "ranks", "step", "count")]
+    assert (status, facts) == (1, ["rank_failed", "error", [1], [1], 5, 1])
+
+
+@pytest.mark.parametrize("words", [["raises", FINALLY], ["SIGTERM"]], ids=" ".join)
+def test_ranks_that_all_fail_alike_have_no_culprit(words, tmp_path):
+    log, _, report = crash(tmp_path, *words, "on all ranks")
+    assert (FAILED in log, report["findings"]) == (False, []), log
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_job_that_its_launcher_stops_has_no_culprit(number, tmp_path):
+    env = reporting(tmp_path) | {"RANKGUARD": "1"}
+    with start_command(*torchrun(3), PROGRAM, "goes on", env=env, cwd=tmp_path) as launcher:
+        await_condition((tmp_path / "pid1").exists, 60)
+        launcher.send_signal(number)
+        log = launcher.communicate(timeout=60)[1]
+    assert (FAILED in log, "rankguard: hang" in log) == (False, False), log
+    assert report_on(tmp_path / "reports")[1]["findings"] == []
+
+
+def test_a_signal_that_reaches_the_ranks_one_after_another_has_no_culprit(tmp_path):
+    def program(rank):
+        (tmp_path / f"{rank}.pid").write_text(str(os.getpid()))
+        dist.barrier()
+        if rank == 0 and os.fork() == 0:
+            for path in sorted(tmp_path.glob("*.pid"), reverse=True):
+                os.kill(int(path.read_text()), signal.SIGTERM)
+                time.sleep(0.05)
+            os._exit(0)
+        while True:
+            dist.all_reduce(one())
+
+    assert "rankguard:" not in log_of(run_job(program, 3, dying=range(3), reaps_late=True))
+
+
+def catching(call):
+    with pytest.raises(RuntimeError):
+        call()
+
+
+@pytest.mark.parametrize("culprit", [0, 3], ids=["the store's host", "another"])
+@pytest.mark.parametrize("fate", [dies, lambda: sys.exit(2)], ids=["is killed", "exits"])
+def test_the_victims_of_victims_blame_nobody_else(fate, culprit):
+    def program(rank):
+        neighbour = rank + (1 if culprit else -1)
+        dist.barrier()
+        if rank == culprit:
+            time.sleep(0.2)
+            fate()
+        catching(lambda: dist.recv(one(), neighbour))
+
+    ranks = run_job(program, 4, dying=(culprit,))
+    log = log_of(ranks)
+    assert (log.count(FAILED), "rankguard: hang" in log) == (1, False), log
+    found = [finding for rank in ranks for finding in rank.findings]
+    assert {(finding.kind, finding.culprits) for finding in found} == {("rank_failed", (culprit,))}
+
+
+def test_a_slow_rank_does_not_blame_those_that_timed_out_waiting_for_it(tmp_path):
+    def program(rank):
+        group = dist.new_group(timeout=timedelta(seconds=1))
+        time.sleep(5 * (rank == 2))
+        dist.all_reduce(one(), group=group)
+
+    log = log_of(run_job(program, 3, env=reporting(tmp_path), dying=range(3)))
+    assert (log.count("rankguard: hang"), FAILED in log) == (1, False), log
+    [finding] = report_on(tmp_path / "reports")[1]["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("hang", [2])
+
+
+def test_a_rank_on_another_host_learns_the_signal_from_the_launcher(store_server, tmp_path):
+    def program(rank, start):
+        if rank == 1:  # This process is the other host's launcher.
+            with contextlib.suppress(torch.multiprocessing.ProcessExitedException):
+                torch.multiprocessing.start_processes(worker, (start,), start_method="fork")
+            return
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        dist.barrier()
+        catching(dist.barrier)
+
+    def worker(_, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        dist.barrier()
+        time.sleep(0.2)
+        dies()
+
+    def env(rank):
+        (tmp_path / str(rank)).mkdir()
+        return {"TMPDIR": str(tmp_path / str(rank))}
+
+    ranks = run_job(program, init=False, env=env)
+    assert log_of(ranks).count(FAILED) == 1
+    [finding] = ranks[0].findings
+    assert (finding.kind, "killed by SIGKILL" in finding.detail) == ("rank_failed", True)
+
+
+@pytest.mark.usefixtures("compiled_stand_in")
+@pytest.mark.parametrize("fate", [dies, lambda: sys.exit(2)], ids=["is killed", "exits"])
+def test_on_a_device_the_failure_is_told_although_no_call_fails(fate):
+    def program(rank):
+        dist.barrier()
+        if rank == 1:
+            fate()
+        stand_in.act_as_a_device()
+        dist.all_reduce(one())
+        stand_in.synchronise()
+
+    env = {"RANKGUARD_ON_HANG": "exit"}
+    ranks = run_job(program, 3, like="nccl", env=env, dying=range(3), timeout=30)
+    log = log_of(ranks)
+    assert (log.count(FAILED), "rankguard: hang" in log, "stall" in log) == (1, False, False), log
+    assert (ranks[0].status, ranks[2].status) == (1, 1)
+
+
+class Done(Exception):
+    pass
+
+
+def all_leave_in_a_handler(rank):
+    try:
+        dist.barrier()
+        raise Done
+    except Done:
+        dist.destroy_process_group()
+
+
+def one_leaves_in_a_handler(rank):
+    dist.barrier()
+    if rank == 1:
+        try:
+            os.stat("/no/such/optional/file")
+        except OSError:
+            dist.destroy_process_group()
+    time.sleep(2 * (rank == 0))
+
+
+def catches_an_exit(rank):
+    with contextlib.suppress(SystemExit):
+        if rank == 1:
+            sys.exit(2)
+    dist.barrier()
+
+
+def has_a_child_that_fails(rank):
+    if rank == 1 and (child := os.fork()) == 0:
+        os._exit(1)
+    if rank == 1:
+        os.waitpid(child, 0)
+    dist.barrier()
+    time.sleep(1.5)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [all_leave_in_a_handler, one_leaves_in_a_handler, catches_an_exit, has_a_child_that_fails],
+)
+def test_a_program_that_only_looks_as_if_it_failed_is_clean(program, tmp_path):
+    assert_clean(ranks := run_job(program, env=reporting(tmp_path)))
+    assert FAILED not in log_of(ranks)
+    assert report_on(tmp_path / "reports", "--strict", "--require-complete")[0] == 0
+
+
+def test_an_exit_that_a_script_catches_is_no_crash(tmp_path):
+    (path := tmp_path / "program.py").write_text(
+        "import sys, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.barrier()\n"
+        "try:\n    sys.exit(dist.get_rank())\nexcept SystemExit:\n    pass\n"
+    )
+    result = run_command(*torchrun(2), path, env=reporting(tmp_path) | {"RANKGUARD": "1"})
+    assert (result.returncode, FAILED in result.stderr) == (0, False), result.stderr
+    assert report_on(tmp_path / "reports", "--require-complete")[0] == 0
+
+
+def test_an_error_that_the_guard_has_raised_is_not_a_second_finding():
+    def program(rank):
+        with rankguard.label(rank):
+            dist.all_reduce(one())
+        try:
+            rankguard.flush() if rank else time.sleep(3)
+        except rankguard.RankGuardError:
+            sys.exit(1)
+        os._exit(0)
+
+    log = log_of(run_job(program, env={"RANKGUARD_ACTION": "raise"}, dying=(1,)))
+    assert ("label_mismatch" in log, FAILED in log) == (True, False)
+
+
+def test_an_exception_stays_text_and_the_callback_has_the_culprit():
+    def program(rank):
+        rankguard.on_finding(lambda finding: print(finding.kind, finding.culprits))
+        dist.barrier()
+        if rank == 1:
+            try:
+                raise ValueError("\x1b[2J" + "long " * 10_000)
+            except ValueError:
+                sys.exit(1)
+        catching(dist.barrier)
+
+    ranks = run_job(program, dying=(1,))
+    assert ("\x1b" in ranks[1].stderr, len(ranks[1].stderr) < 2000) == (False, True)
+    assert_row(ranks[1].stderr, FAILED, line_of(program, "raise ValueError"))
+    assert [rank.stdout for rank in ranks] == ["rank_failed (1,)\n"] * 2
