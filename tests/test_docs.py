@@ -11,6 +11,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from rankguard._deep.guard import DeepGuard
+from rankguard._hooks.environment import NCCL_VARIABLES
 from rankguard._model import reasons as _reasons
 from rankguard._model.finding import KINDS
 from rankguard._model.settings import GATE_SYNTAX, variable_for
@@ -24,7 +25,7 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def run_examples(text, folder, env=None):
+def run_examples(text, folder, env=None, **options):
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     path = write_program(folder, "\n".join(examples))
@@ -33,7 +34,7 @@ def run_examples(text, folder, env=None):
         names = {"torch": torch, "dist": dist, "rankguard": rankguard, "rank": rank}
         exec(compile(path.read_text(), path, "exec"), names | {"gather": routes.as_list})
 
-    return run_job(program, 3, env=env)
+    return run_job(program, 3, env=env, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -43,7 +44,8 @@ def test_each_kind_has_an_example_that_causes_it(kind, tmp_path):
     if "ReduceOp.MAX" in section and not REDUCE_OP_IS_VISIBLE:
         pytest.skip("this torch does not show the reduce op")
     env = DEEP if section.lstrip().startswith("Warning, in [deep mode]") else None
-    assert set(run_examples(section, tmp_path, env)[0].kinds) == {kind}
+    dying = (1,) if kind == "rank_failed" else ()
+    assert set(run_examples(section, tmp_path, env, dying=dying)[0].kinds) == {kind}
 
 
 @pytest.mark.parametrize(
@@ -108,6 +110,8 @@ def test_every_reason_setting_and_name_is_documented():
     ]
     assert [name for name in settings if name not in page("settings.md")] == []
     assert [name for name in GATE_SYNTAX if variable_for(name) not in page("ci.md")] == []
+    variables = [f"`{name.partition('NCCL_')[2]}`" for name in NCCL_VARIABLES]
+    assert [name for name in variables if name not in page("findings.md")] == []
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in rankguard.__all__ if name not in manual] == []
 

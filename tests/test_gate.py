@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import urllib.parse
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import ROOT, report_on, run_command, run_job, write_program
+from tests.jobs import ROOT, report_on, run_command, run_job, torchrun, write_program
 from tests.routes import payload
 
 SAMPLE = ROOT / "tests" / "data" / "report-v1"  # An error and a warning, and 10 calls verified.
@@ -345,3 +346,49 @@ def test_a_rank_that_dies_of_an_exception_is_incomplete(process, ending, crashed
     assert report_on(tmp_path)[0] == 0
     status, merged = report_on(tmp_path, "--require-complete")
     assert (status, merged["crashed_ranks"]) == (2 * bool(crashed), crashed)
+
+
+def junit_cases(text):
+    suite = ElementTree.fromstring(text).find("testsuite")
+    failures = {case.get("name").split()[0]: case.find("failure") for case in suite}
+    assert int(suite.get("failures")) == sum(each is not None for each in failures.values())
+    return {name: each if each is None else each.get("message") for name, each in failures.items()}
+
+
+@pytest.mark.parametrize("strict", [[], ["--strict"]])
+def test_junit_has_a_test_for_each_finding_and_fails_those_that_fail_the_gate(strict, capsys):
+    assert main(["report", str(ROOT / "tests/data/report-v1"), "--format", "junit", *strict]) == 1
+    cases = junit_cases(capsys.readouterr().out)
+    assert {name: bool(message) for name, message in cases.items()} == {
+        "order_mismatch": True,
+        "group_order": bool(strict),
+        "gate": False,
+    }
+
+
+def test_junit_shows_a_failed_gate_and_keeps_users_text_as_text(tmp_path, capsys):
+    def program(rank):
+        with rankguard.label(f"]]><a>\x00\udce9é{rank}"):
+            dist.all_reduce(torch.ones(1))
+
+    assert main(["report", str(tmp_path), "--format", "junit"]) == 2
+    assert junit_cases(capsys.readouterr().out) == {"gate": "nothing was checked"}
+    run_job(program, env={"RANKGUARD_REPORT": str(tmp_path)})
+    main(["report", str(tmp_path), "--format", "junit", "--min-verified", "9"])
+    cases = junit_cases(text := capsys.readouterr().out)
+    assert "min-verified is 9" in cases["gate"]
+    assert "]]><a>" in "".join(ElementTree.fromstring(text).itertext())
+
+
+def test_run_ends_a_hopeless_job_unasked_and_its_junit_is_all_of_its_stdout(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("starting", flush=True)
+        dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
+    """
+    command = sys.executable, "-m", "rankguard", "run", "--format", "junit", "--", *torchrun(2)
+    result = run_command(*command, write_program(tmp_path, source), env={"TMPDIR": str(tmp_path)})
+    cases = junit_cases(result.stdout)
+    assert (result.returncode, list(cases)) == (1, ["call_mismatch", "gate"])
+    assert ("exit status 1" in cases["gate"], "starting" in result.stderr) == (True, True)

@@ -17,6 +17,8 @@ from rankguard._cli import main
 from tests import routes
 from tests.jobs import ROOT, line_of, run_command, run_job, write_program
 from tests.routes import payload
+from tests.test_stragglers import slow_data
+from tests.training import ddp, sgd, steps_of
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 HOSTILE = "\"'><script>document.title='owned'</script><img src=x onerror=alert(1)>{{7*7}}&amp;"
@@ -169,3 +171,37 @@ def test_a_page_says_pass_only_when_the_exit_status_does(open_page, tmp_path):
     assert text_of(open_page(folder).find(".//h1")) == "rankguard: pass"
     header = text_of(open_page(folder, "--min-verified", "3").find(".//header"))
     assert ("not a pass" in header, "only 2 calls verified" in header) == (True, True)
+
+
+def bars_of(page, name):
+    bars = page.findall(f".//figure[@class='{name}']/svg/g")
+    return [(text_of(bar.find("title")), "marked" in bar[-1].get("class")) for bar in bars]
+
+
+def test_steps_drift_and_lateness_are_drawn_by_rank(open_page, tmp_path):
+    def program(rank):
+        optimizer = sgd(model := ddp())
+        for step in steps_of(model, optimizer, 160, slow_data):
+            optimizer.param_groups[0]["lr"] = 0.05 * (1 + (rank == 2 and step >= 20))
+
+    run_job(program, 3, env={"RANKGUARD_REPORT": str(folder := tmp_path / "reports")})
+    page = open_page(folder)
+    assert bars_of(page, "steps") == [(f"rank {rank}: 160 steps", False) for rank in range(3)]
+    drift, lateness = bars_of(page, "drift"), bars_of(page, "lateness")
+    assert [(text.endswith(" 0%"), marked) for text, marked in drift] == [
+        (rank != 2, rank == 2) for rank in range(3)
+    ]
+    assert [marked for _, marked in lateness] == [False, True, False]
+    assert "straggler: rank 1" in text_of(page.find(".//article[@class='warning notice']"))
+
+
+def test_a_chart_of_4096_ranks_has_64_bars_and_shows_the_worst_of_each(tmp_path):
+    sample = next((ROOT / "tests" / "data" / "report-v1").glob("rank1*")).read_text()
+    header, lines = json.loads(sample.partition("\n")[0]) | {"world_size": 4096}, []
+    for rank in range(4096):
+        progress = {"type": "progress", "steps": 9 - (rank == 70), "seconds": 0, "seconds_waited": 0}
+        lines += json.dumps(header | {"rank": rank}), json.dumps(progress)
+    (path := tmp_path / "report.jsonl").write_text("\n".join(lines))
+    main(["report", str(path), "--html", str(tmp_path / "page.html")])
+    bars = bars_of(Document((tmp_path / "page.html").read_text()).builder.close(), "steps")
+    assert (len(bars), [bar for bar in bars if bar[1]]) == (64, [("rank 64-127: 8 steps", True)])
