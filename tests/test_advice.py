@@ -1,7 +1,9 @@
 """Messages lead to the cause: advice needs evidence, and one mistake is one finding."""
 
 import contextlib
+import runpy
 import sys
+import threading
 import time
 
 import pytest
@@ -73,6 +75,27 @@ def test_join_is_advised_only_for_a_rank_that_has_run_out_of_batches(loop):
     assert "backward()'s all_reduce" in log
     assert ("Join" in log) == (loop is runs_out_of_batches), log
     assert ("handles a ZeroDivisionError" in log) == (loop is cleans_up_after_an_exception)
+
+
+SCRIPT = """
+    def main():
+        for step in range(3 + rank):
+            model(torch.ones(8)).sum().backward()
+        time.sleep(30)  # It saves the model.
+
+    if __name__ == "__main__":
+        main()
+"""
+
+
+def test_join_is_advised_for_a_rank_that_is_busy_after_its_only_loop(tmp_path):
+    def program(rank):
+        names = {"model": ddp(), "rank": rank, "time": time, "torch": torch}
+        threading.Thread(target=runpy.run_path, args=(str(path), names, "__main__")).start()
+        forever()
+
+    path = write_program(tmp_path, SCRIPT)
+    assert "Join" in log_of(run_job(program, env=QUICK, until=STALL))
 
 
 def test_ddps_buffer_sync_is_called_that_and_is_one_finding(tmp_path):

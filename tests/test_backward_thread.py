@@ -161,7 +161,6 @@ def test_a_batch_more_is_shown_at_the_programs_backward():
 
     log = log_of(on_device_threads(program, env=QUICK, until=STALL))
     assert_row(log, "rank 0", "waiting in backward()'s all_reduce", line_of(program, "backward"))
-    assert "Join" in log
 
 
 def test_a_cycle_through_a_hook_is_proved():

@@ -26,6 +26,7 @@ from tests.jobs import (
     assert_row,
     await_condition,
     line_of,
+    log_of,
     run_job,
 )
 from tests.test_on_stand_in import on_nccl
@@ -601,11 +602,11 @@ def only_the_last_is_waited_for(rank):
 
 
 def test_the_finding_is_at_the_reading_line_and_shows_the_calls():
-    for rank in run_job(only_the_last_is_waited_for, env=DEEP | RAISE):
+    for rank in (ranks := run_job(only_the_last_is_waited_for, env=DEEP | RAISE)):
         [finding] = rank.findings
         assert (finding.kind, finding.severity) == ("read_before_wait", "warning")
         assert finding.site.endswith(line_of(only_the_last_is_waited_for, "total ="))
-        assert_row(rank.stderr, line_of(gathering, "async_op"), "dist.all_gather_into_tensor(")
+    assert_row(log_of(ranks), line_of(gathering, "async_op"), "dist.all_gather_into_tensor(")
 
 
 def test_a_changed_input_is_reported_at_its_call():

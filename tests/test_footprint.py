@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankguard
 from tests import routes
-from tests.jobs import BATCH, PATHS, RAISE, assert_clean, destroy, run_job
+from tests.jobs import BATCH, PATHS, RAISE, assert_clean, destroy, log_of, run_job
 from tests.routes import payload
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -233,5 +233,6 @@ def test_ever_new_findings_are_counted_together_after_the_first_thousand():
         for line in range(1100):
             exec(compile("dist.all_gather(slots, mine)", f"<{line}>", "exec"), names)
 
-    rank = run_job(program, timeout=120)[0]
-    assert (rank.stats.warnings, rank.stderr.count("rankguard: aliased_output")) == (1100, 1001)
+    ranks = run_job(program, timeout=120)
+    logged = log_of(ranks).count("rankguard: aliased_output")
+    assert (ranks[0].stats.warnings, logged) == (1100, 1001)

@@ -292,7 +292,7 @@ def test_a_chain_is_followed_to_the_rank_that_holds_up_the_rest():
 
 
 @pytest.mark.parametrize("then", ["sleeps", "barrier", "exits"])
-def test_a_batch_more_under_ddp_is_shown_in_backward_with_join_as_the_cure(then, tmp_path):
+def test_a_batch_more_under_ddp_is_shown_in_backward(then, tmp_path):
     def program(rank):
         model = DistributedDataParallel(torch.nn.Linear(2, 2))
         for _ in range(3 + rank):
@@ -310,7 +310,9 @@ def test_a_batch_more_under_ddp_is_shown_in_backward_with_join_as_the_cure(then,
         except RuntimeError:
             sys.exit(1)
 
-    log = log_of(run_job(survives, env=QUICK | reporting(tmp_path), until="Join", timeout=30))
+    log = log_of(
+        run_job(survives, env=QUICK | reporting(tmp_path), until="backward()'s", timeout=30)
+    )
     assert_row(log, "rank 1", "backward()", line_of(program, "backward"))
     moved_on = {"sleeps": "time.sleep", "barrier": "dist.barrier", "exits": "destroy"}[then]
     assert_row(log, "rank 0", line_of(program, moved_on))

@@ -1,7 +1,6 @@
 """NCCL's branches, on a compiled backend that keeps NCCL's contract with the host."""
 
 import os
-import signal
 import threading
 import time
 
@@ -324,7 +323,7 @@ def test_a_call_that_fails_inside_its_launch_is_the_one_that_hung(op):
         dist.all_reduce(one())
         if rank == 1:
             time.sleep(0.5)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(0)
         arguments = {"barrier": (), "broadcast": (one(), 1), "all_gather": ([one(), one()], one())}
         with pytest.raises(RuntimeError, match="Connection"):
             getattr(dist, op)(*arguments[op])

@@ -199,7 +199,12 @@ def test_a_chart_of_4096_ranks_has_64_bars_and_shows_the_worst_of_each(tmp_path)
     sample = next((ROOT / "tests" / "data" / "report-v1").glob("rank1*")).read_text()
     header, lines = json.loads(sample.partition("\n")[0]) | {"world_size": 4096}, []
     for rank in range(4096):
-        progress = {"type": "progress", "steps": 9 - (rank == 70), "seconds": 0, "seconds_waited": 0}
+        progress = {
+            "type": "progress",
+            "steps": 9 - (rank == 70),
+            "seconds": 0,
+            "seconds_waited": 0,
+        }
         lines += json.dumps(header | {"rank": rank}), json.dumps(progress)
     (path := tmp_path / "report.jsonl").write_text("\n".join(lines))
     main(["report", str(path), "--html", str(tmp_path / "page.html")])

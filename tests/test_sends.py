@@ -129,8 +129,8 @@ def test_the_report_tells_of_it_if_both_ranks_are_killed_and_their_numbers_are_s
 
     env = {"RANKGUARD_REPORT": str(tmp_path), "TMPDIR": str(tmp_path)}
     run_job(program, env=env, dying=[0, 1])
-    found = {(f["kind"], f["op"]) for f in report_on(tmp_path)[1]["findings"]}
-    assert found == (set() if doubt else {("shape_mismatch", "send"), ("shape_mismatch", "recv")})
+    found = [(f["kind"], f["ranks"]) for f in report_on(tmp_path)[1]["findings"]]
+    assert found == ([] if doubt else [("shape_mismatch", [0, 1])])
 
 
 @stand_in_built

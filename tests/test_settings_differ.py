@@ -64,6 +64,6 @@ def test_at_4096_ranks_it_is_one_short_notice():
     for rank in world.ranks:
         settings = {"torch": "2.13.0", "NCCL": f"2.{20 + rank.rank // 8 % 7 * (rank.rank < 800)}"}
         rank.states[key].channels.get("settings").add("settings", 1, settings)
-    world.run_until(60)
+    world.run_until(3)
     [notice] = world.log()
     assert (notice.count("\n"), len(notice) < 400, "torch" in notice) == (2, True, False)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankguard._model.ending import Ending
 from rankguard._runtime.settlement import Scope
 from tests.simulation import World
 
@@ -29,15 +30,19 @@ def a_mismatch(size):
     return world
 
 
-def a_slow_rank_in_a_mesh(size):
+def wait_in_a_mesh_for_rank_0(world):
     """Its row waits for it, and all the columns wait for that row."""
-    world, width = World(size, seed=2), 8
+    size, width = world.size, 8
     rows = [world.new_group(range(at, at + width)) for at in range(0, size, width)]
     columns = [world.new_group(range(at, size, width)) for at in range(width)]
     for rank in world.ranks[1:]:
         rank.launch(rows[rank.rank // width], line=3, waits=True)
         if rank.rank >= width:
             rank.launch(columns[rank.rank % width], line=4, waits=True)
+
+
+def a_slow_rank_in_a_mesh(size):
+    wait_in_a_mesh_for_rank_0(world := World(size, seed=2))
     world.run_until(70)
     assert all(rank.stall and not rank.gave_up for rank in world.ranks[1:])
     assert re.search("rank 0 +busy +data.py:7", world.log()[0])
@@ -67,8 +72,23 @@ def a_dead_host(size):
     return world
 
 
+def a_rank_that_raises(size):
+    world = World(size, seed=8)
+    everyone, culprit, verdicts = world.new_group(range(size)), world.ranks[13], []
+    for rank in world.ranks:
+        rank.launch(everyone, waits=True) if rank is not culprit else None
+    culprit.ending = Ending("raised ValueError: bad batch", "ValueError", "train.py:3")
+    culprit.auditor.watch.own_failure.begin(lambda *verdict: verdicts.append(verdict), world.now)
+    world.run_until(5)
+    [(failure, is_awaited)] = verdicts
+    assert (failure.finding.culprits, is_awaited) == ((13,), True)
+    culprit.auditor.watch.report_failure(failure, has_store=True)
+    return world
+
+
 @pytest.mark.parametrize(
-    "scene", [a_mismatch, a_slow_rank_in_a_mesh, a_ring_of_receives, a_dead_host]
+    "scene",
+    [a_mismatch, a_slow_rank_in_a_mesh, a_ring_of_receives, a_dead_host, a_rank_that_raises],
 )
 def test_at_4096_ranks_one_writes_a_message_that_is_no_longer_than_at_64(scene):
     [small], [large] = scene(64).log(), scene(4096).log()

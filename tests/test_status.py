@@ -30,8 +30,9 @@ from tests.jobs import (
     start_command,
     torchrun,
 )
+from tests.simulation import World
 from tests.test_hangs import dies, freezes, one, reporting
-from tests.test_simulated_hangs import a_slow_rank_in_a_mesh
+from tests.test_simulated_hangs import wait_in_a_mesh_for_rank_0
 from tests.training import ddp, train
 
 
@@ -209,7 +210,8 @@ def test_a_wrong_address_gets_one_line_that_names_the_cause(store, cause, store_
 
 
 def test_at_4096_ranks_a_hang_fits_one_screen_and_starts_with_its_culprit():
-    world = a_slow_rank_in_a_mesh(4096)
+    world = World(4096, seed=1)
+    wait_in_a_mesh_for_rank_0(world)
     for rank in world.ranks:
         rank.auditor.step([(OUTSIDER, one_piece(Question(1)))], world.now)
     job = JobAddress("node-0:29500", "", 0, "", 4096, "", 0)

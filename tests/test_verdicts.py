@@ -234,6 +234,9 @@ def test_disable_does_not_lose_an_error_in_a_part_batch():
 
 
 def test_a_logging_handler_that_waits_for_the_program_hangs_nobody():
+    def has_logged_it(path):
+        return "shape_mismatch" in path.read_text()
+
     def program(rank):
         step = threading.RLock()
 
@@ -247,7 +250,9 @@ def test_a_logging_handler_that_waits_for_the_program_hangs_nobody():
         with step:
             routes.flat(torch.ones(2, 3) if rank else torch.ones(3, 2))
             rankguard.flush()
-        await_condition(lambda: "shape_mismatch" in logged())
+        await_condition(
+            lambda: any(map(has_logged_it, Path(os.environ["TMPDIR"]).glob("*.stderr")))
+        )
         await_condition(lambda: threading.active_count() == 1)
 
     assert [rank.kinds for rank in run_job(program, timeout=30)] == [["shape_mismatch"]] * 2

@@ -152,18 +152,15 @@ def _call_kernel(op: Any, named: Op, row: Row | None, listener: CallListener) ->
         call = Call(named, route, group, device, kind, blocking, site, thread, label, context)
         if reduce_op_at:
             call.reduce_op = _name_of(args[reduce_op_at], caller)
-        try:
-            if row is not None:
-                if has_parts:
-                    call.parts = len(args[1])
-                listener.collective(call, partial(row.lay_out, group, kind, args), launch)
-            elif tag_at:
-                call.tag = args[tag_at]
-                listener.message(call, args[0], launch)
-            else:
-                listener.collective_without_slots(call, args[0] if has_data else (), launch)
-        finally:
-            listener.launch_ended(call, launch)
+        if row is not None:
+            if has_parts:
+                call.parts = len(args[1])
+            listener.collective(call, partial(row.lay_out, group, kind, args), launch)
+        elif tag_at:
+            call.tag = args[tag_at]
+            listener.message(call, args[0], launch)
+        else:
+            listener.collective_without_slots(call, args[0] if has_data else (), launch)
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         tracer, launch = set_eval_frame(None), None  # As `untraced` does, with one call less.

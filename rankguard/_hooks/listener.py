@@ -46,9 +46,6 @@ class CallListener(Protocol):
     def lost_contact(self) -> None:
         """A call has failed, for lack of a peer or of time. The program is about to learn that."""
 
-    def launch_ended(self, call: Call, launch: Launch) -> None:
-        """After `collective`, `collective_without_slots` or `message`, even if that has raised."""
-
     def wait_starting(self, thread: int) -> None: ...
 
     def wait_ended(self, thread: int) -> None: ...

@@ -68,10 +68,13 @@ class CallGuard:
         if unguarded.get():  # Our own functions check their calls themselves.
             state = self._begin(call, (), launch)
             launch_unread(call, state.trace.templates.with_unread_slots(call), launch, state)
+            self.job.timeline.launch_ended(call, launch)
             return
         entry = InFlight(self._begin(call, lay_out, launch), call)
         try:
-            if launch_call(entry, lay_out, launch, self.job, self.in_flight):
+            is_watched = launch_call(entry, lay_out, launch, self.job, self.in_flight)
+            self.job.timeline.launch_ended(call, launch)
+            if is_watched:
                 self._track(entry, launch)
                 if call.site.waits_in_cpp and entry.work is not None:
                     self.completed(entry.work, waited=False)
@@ -90,7 +93,10 @@ class CallGuard:
         self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch
     ) -> None:
         state = self._begin(call, tensors, launch)
-        launch_without_slots(call, tensors, launch, state)
+        try:
+            launch_without_slots(call, tensors, launch, state)
+        finally:
+            self.job.timeline.launch_ended(call, launch)
         if unguarded.get():
             return
         if call.op.pattern is BARRIER and state.rules.checks_slots and not call.deferred:
@@ -105,6 +111,7 @@ class CallGuard:
     def message(self, call: Call, tensors: Sequence[torch.Tensor], launch: Launch) -> None:
         state = self._begin(call, tensors, launch)
         launch_message(call, tensors, launch, state, self._sends)
+        self.job.timeline.launch_ended(call, launch)
         if self.in_flight.by_work or call.on_device:
             self._note_write(call, tensors if call.op.pattern is RECEIVE else (), launch, state)
 
@@ -142,9 +149,6 @@ class CallGuard:
     def lost_contact(self) -> None:
         if self.job.audit is not None:
             self.job.audit.explain_failure()
-
-    def launch_ended(self, call: Call, launch: Launch) -> None:
-        self.job.timeline.launch_ended(call, launch)
 
     def wait_starting(self, thread: int) -> None:
         try:

@@ -460,7 +460,6 @@ def _kernel_on(setup):
     logs=("rankguard: straggler: rank 1", "Its device is slow"),
 )
 def slow_device(setup):
-    connecting(setup)
     optimizer = torch.optim.SGD([torch.ones(1, device=setup.device, requires_grad=True)], lr=0.1)
     kernel, data = _kernel_on(setup), torch.ones(1, device=setup.device)
     for _ in range(160):
