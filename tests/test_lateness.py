@@ -105,3 +105,19 @@ def test_at_4096_ranks_a_slow_host_is_one_notice_that_is_no_longer_than_at_64():
         " 29% of the job's time\n  Of these, rank 8 was looked at."
         " It spent that time at data.py:38  decode(path)"
     ]
+
+
+def test_ranks_with_another_role_hold_up_no_verdict_and_fill_no_memory():
+    world, tally = World(4, seed=2), Tally()
+    key = world.new_group(range(4))
+    profiles = [Sampled((("data.py:38", "", "", 0.5 * rank),)) for rank in range(2)]
+    for number in range(1, 301):  # Ranks 2 and 3 never train.
+        for rank, window in windows_for([[0.1, 0.2]] * STEPS).items():
+            timing = Timing(window, profiles[rank], 0, tally)
+            world.ranks[rank].states[key].channels.get("steps").add("lateness", number, timing)
+        world.run_until(world.now + 3)
+    world.run_until(world.now + 10)
+    assert (tally.verified, len(world.log())) == (600, 1)
+    groups = [group for rank in world.ranks for group in rank.auditor._groups.values()]
+    [collector] = [each for group in groups for each in group.roles.collectors.values()]
+    assert len(collector._comparer._tables["lateness"].rows) < 30

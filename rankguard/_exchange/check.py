@@ -84,6 +84,8 @@ class Check(ABC, Generic[Event]):
     # If False, `compare` is also given the values of only some ranks: when the others have none,
     # and before they have come, if a rank is waiting.
     needs_all_ranks = True
+    # Some may never get to a number, as with other roles. Then the collector lets go of it in time.
+    members_may_lag_for_good = False
     reason_if_absent = reasons.PEER_HAS_NO_VALUE
     traffic = 1  # The bytes that the store carries for each byte of a value, results included.
     end: tuple[int, Skip] | None = None  # A check sets this to skip its events after a number.

@@ -108,7 +108,8 @@ class Collector:
         if comparer.nbytes > budget.COLLECTION_BYTES:
             self._skip_through(comparer.furthest, reasons.OVER_BUDGET)
         # A send may never meet a receive that is numbered, so its value is not kept for good.
-        if self._is_pair and (now >= self._expiry[1] or self._expiry[0] <= comparer.compared):
+        expires = self._is_pair or comparer.members_may_lag_for_good
+        if expires and (now >= self._expiry[1] or self._expiry[0] <= comparer.compared):
             if self._expiry[0] > comparer.compared:
                 self._skip_through(self._expiry[0], reasons.PEER_HAS_NO_VALUE)
             self._expiry = comparer.furthest, now + budget.lost_after(interval)

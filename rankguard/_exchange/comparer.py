@@ -37,6 +37,10 @@ class Comparer:
     def has_changed_rows(self) -> bool:
         return any(table.changed for table in self._tables.values())
 
+    @property
+    def members_may_lag_for_good(self) -> bool:
+        return any(table.check.members_may_lag_for_good for table in self._tables.values())
+
     def undecided(self) -> list[tuple[str, int]]:
         """The checks and numbers that all members have reached, and that still lack a value."""
         tables = self._tables.items()

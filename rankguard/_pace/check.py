@@ -18,7 +18,8 @@ from rankguard._pace.window import Window
 from rankguard._report.ledger import LATENESS, Tally
 from rankguard._report.reporter import reporter
 
-_SAMPLE = "sample"  # The result that asks a rank for its profile. Any other is a notice.
+# A result is one of these, or else a notice.
+_COMPARED, _SAMPLE = "compared", "sample your stack"
 _MOST_PROFILES = 4
 _STEPS_TO_WAIT_FOR_A_PROFILE = 160
 _NO_EQUALS = Skip(reasons.NO_EQUALS)
@@ -45,6 +46,7 @@ class _Told:
 class LatenessCheck(Check[Timing]):
     name = LATENESS
     needs_all_ranks = False
+    members_may_lag_for_good = True
 
     def __init__(self, outcomes: Outcomes) -> None:
         self._outcomes = outcomes
@@ -56,7 +58,7 @@ class LatenessCheck(Check[Timing]):
         return value_of(event.window._replace(profile=event.profile.lines(event.ended))[:])
 
     def expires(self, event: Timing) -> bool:
-        return True  # Ranks with other roles may never get to this number.
+        return True
 
     def compare(self, values: Values) -> Mapping[int, Any]:
         windows = {rank: Window(*plain) for rank, plain in values.by_rank().items()}
@@ -65,7 +67,9 @@ class LatenessCheck(Check[Timing]):
         streaks = self._streaks[any(window.calls_per_step for window in windows.values())]
         streaks.see(values.number, suspects)
         alone = windows.keys() - {rank for team in teams for rank in team}
-        results: dict[int, Any] = dict.fromkeys(alone if values.is_complete else (), _NO_EQUALS)
+        results: dict[int, Any] = dict.fromkeys(alone, _NO_EQUALS)
+        if not values.is_complete:  # A pass would wait for the other ranks, who may never come.
+            results = dict.fromkeys(windows.keys() - alone, _COMPARED)
         known = {rank for told in self._told for rank in told.late}
         runs = {rank: streaks.of(rank, values.number) for rank in sorted(suspects.keys() - known)}
         if runs:
@@ -85,7 +89,9 @@ class LatenessCheck(Check[Timing]):
 
     def on_result(self, number: int, event: Timing, result: Any) -> None:
         event.tally.verified += 1
-        if result == _SAMPLE:
+        if result == _COMPARED:
+            event.profile.note_no_interest()
+        elif result == _SAMPLE:
             event.profile.start()
         else:
             event.profile.stop()

@@ -87,7 +87,7 @@ class Meter:
         if self._steps % STEPS == 0:
             laps, self._laps = self._laps, []
             window, number = self._describe(laps), self._steps // STEPS - 1
-            if number:  # The first window is the warm-up.
+            if number and window.groups:  # The first window is the warm-up.
                 channel = "steps" if self.trains else "runs of calls"
                 self._unread.append(_Unread(channel, number, laps, window))
         while self._unread and self._hand_in(self._unread[0]):
