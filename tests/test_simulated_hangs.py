@@ -82,7 +82,7 @@ def a_rank_that_raises(size):
     world.run_until(5)
     [(failure, is_awaited)] = verdicts
     assert (failure.finding.culprits, is_awaited) == ((13,), True)
-    culprit.auditor.watch.report_failure(failure, has_store=True)
+    culprit.auditor.watch.speaker.report_failure(failure, has_store=True)
     return world
 
 

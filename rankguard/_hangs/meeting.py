@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from rankguard._checks.outcomes import Outcomes
 from rankguard._checks.pairing import Pairing
+from rankguard._exchange.peers import Peers
 from rankguard._hangs.group import WatchedGroup
 from rankguard._model.call import Group
 from rankguard._model.description import MEETING, Description, Launched
@@ -44,3 +46,15 @@ def start_meeting(
         purpose=f"{op} of {rank_list(group.global_ranks)}" if op == "new_group" else op,
     )
     return state, Launched(1, call, thread)
+
+
+def absent_ranks(
+    peers: Peers, groups: Iterable[WatchedGroup], meeting: Meeting | None
+) -> list[int]:
+    """Those that have yet to announce a guard, unless they are known to run none."""
+    states = (group.state for group in groups)
+    if any(s.channels.all_started and s.group.size == peers.world_size for s in states):
+        return []
+    ranks = (rank for rank in range(peers.world_size) if rank not in peers.departed)
+    absent = [rank for rank in ranks if not peers.is_reachable(rank)]
+    return [rank for rank in absent if meeting is None or rank != meeting.store_host] or absent

@@ -93,7 +93,8 @@ class StallClock:
 
     def still(self, now: float) -> list[WatchedGroup]:
         """The groups whose last call is too old to be only just completing."""
-        return [g for g in self.groups if self.still_since(g) <= now - self._shortest_limit() / 2]
+        latest = now - self._shortest_limit() / 2
+        return [group for group in self.groups if self.still_since(group) <= latest]
 
     def stuck_device(self, now: float, seconds: float | None = None) -> DeviceWait | None:
         """Where this rank's device is, if it has been there for so long, or for about a stall."""
@@ -141,6 +142,23 @@ class StallClock:
             group.trace.begun > group.trace.paired and self.still_since(group) < now
             for group in self.groups
         )
+
+    def is_in_a_mismatch(self, since: float) -> bool:
+        """Whether the program has waited since then in a call that is known to be mismatched."""
+        for group in self.groups:
+            if group.pairing.mismatched is None or self.still_since(group) > since:
+                continue
+            (number, call, _, _), cannot_complete = group.pairing.mismatched
+            if cannot_complete and group.state.on_device:
+                return True
+            calls = self._program.last_calls()
+            waiting = self._program.threads(calls).waiting
+            if waiting and cannot_complete and not call.blocking:
+                return True
+            last = {launched.thread: (launched.number, launched.call.key) for launched in calls}
+            if any(last.get(thread) == (number, call.key) for thread in waiting):
+                return True
+        return False
 
     def timers(self) -> set[Timer]:
         used = [

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from rankguard._checks.mismatches import act_of_explaining
 from rankguard._checks.outcomes import Outcomes
 from rankguard._exchange import budget
 from rankguard._exchange.messages import Explained, Here
 from rankguard._exchange.peers import Peers
-from rankguard._hangs.failure import ACT, Failure, failure_from, find_failure
+from rankguard._hangs.failure import failure_from, find_failure
 from rankguard._hangs.group import WatchedGroup
 from rankguard._hangs.inquiry import (
     Diagnosis,
@@ -21,11 +20,12 @@ from rankguard._hangs.inquiry import (
     diagnosis_from,
     last_positions,
 )
-from rankguard._hangs.meeting import Meeting
+from rankguard._hangs.meeting import Meeting, absent_ranks
 from rankguard._hangs.open_stall import Routines, Stall
 from rankguard._hangs.own_failure import OwnFailure
 from rankguard._hangs.positions import encode_position, own_position
 from rankguard._hangs.program import Program, StallOutcomes
+from rankguard._hangs.speaker import Speaker
 from rankguard._hangs.stall import explain
 from rankguard._hangs.stall_clock import Activity, StallClock, Timer
 from rankguard._hangs.status import status_at
@@ -63,6 +63,7 @@ class Watch:
     ) -> None:
         self._peers, self._program, self._outcomes = peers, program, outcomes
         self.clock = StallClock(program, peers.world_size)
+        self.speaker = Speaker(peers, program, outcomes, self.clock)
         self._stall_due = self._abort_due = self._exit_at = math.inf
         self._stall: Stall | None = None
         self._routines = Routines()
@@ -91,7 +92,7 @@ class Watch:
         self._withdraw_if_ended(now)
         self._note_excuse()
         self._looks_for_the_lost = True
-        if self._exit_at == math.inf and self._is_in_a_mismatch(now):
+        if self._exit_at == math.inf and self.clock.is_in_a_mismatch(now - _EXIT_SECONDS):
             self._exit_at = now + _EXIT_SECONDS
 
     def advance(self, now: float) -> float:
@@ -181,12 +182,6 @@ class Watch:
         positions = self._known_positions() | {self._peers.rank: self._position(RUNNING, now)}
         self.own_failure.conclude(find_failure(positions, self._peers.world_size), False)
 
-    def report_failure(self, failure: Failure, has_store: bool) -> bool:
-        """Returns whether it stands. A rank that gloo has aborted over a mismatch is no failure."""
-        return not self._has_mismatch and self._outcomes.report_failure(
-            failure, lambda: not failure.is_told and self._is_first_to(ACT, has_store)
-        )
-
     def find_the_dead(self, now: float) -> list[int]:
         """The ranks on this host that are newly found dead. The cause is reported, if it shows."""
         if not self.clock.has_open_calls:
@@ -198,7 +193,7 @@ class Watch:
         elif dead and not self._own_ending:
             failure = find_failure(self._known_positions(), self._peers.world_size)
             if failure is not None and not failure.is_stop:
-                self.report_failure(failure, has_store=True)
+                self.speaker.report_failure(failure, has_store=True)
         return dead
 
     def end(self, has_store: bool, now: float) -> None:
@@ -223,7 +218,7 @@ class Watch:
             is_stop = diagnosis.failure is not None and diagnosis.failure.is_stop
             if diagnosis.mismatch or not (is_stop or self._own_ending):
                 self._report(diagnosis, has_store)
-        if self._has_mismatch:
+        if self.speaker.has_mismatch:
             self._outcomes.excuse_the_dead()
         self.close_stall()
         self._has_ended = True
@@ -246,10 +241,6 @@ class Watch:
         return self._stall is not None and self._stall.knows_of_abort
 
     @property
-    def _has_mismatch(self) -> bool:
-        return any(group.pairing.mismatched for group in self.clock.groups)
-
-    @property
     def _own_ending(self) -> Ending | None:
         self._program.identify(position := Position(RUNNING))
         return position.ending
@@ -266,21 +257,11 @@ class Watch:
             self._meeting = meeting, meeting.watched(self._outcomes)
             self.clock.add(self._meeting[1], meeting.since)
 
-    def _absent_ranks(self) -> list[int]:
-        """Those that have yet to announce a guard, unless they are known to run none."""
-        peers, states = self._peers, [group.state for group in self.clock.groups]
-        if any(s.channels.all_started and s.group.size == peers.world_size for s in states):
-            return []
-        ranks = (rank for rank in range(peers.world_size) if rank not in peers.departed)
-        absent = [rank for rank in ranks if not peers.is_reachable(rank)]
-        host = self._meeting[0].store_host if self._meeting else None
-        return [rank for rank in absent if rank != host] or absent
-
     def _note_excuse(self) -> None:
         has_lost = self._has_a_cause and self._explained == self.clock.activity()
         is_hopeless = self._stall is not None and self._stall.diagnosis.is_hopeless
         self._outcomes.note_excuse(
-            has_lost or is_hopeless or self._knows_of_abort or self._has_mismatch
+            has_lost or is_hopeless or self._knows_of_abort or self.speaker.has_mismatch
         )
 
     def _inquiry_due(self) -> float:
@@ -301,7 +282,9 @@ class Watch:
         if now >= self._exit_at:
             self._exit_at = math.inf
             self._withdraw_if_ended(now)
-            if (self._stall and self._stall.diagnosis.is_hopeless) or self._is_in_a_mismatch(now):
+            if (self._stall and self._stall.diagnosis.is_hopeless) or self.clock.is_in_a_mismatch(
+                now - _EXIT_SECONDS
+            ):
                 self._outcomes.give_up()
 
     def _look_for_the_lost(self, has_store: bool, now: float) -> None:
@@ -323,7 +306,7 @@ class Watch:
         if diagnosis.failure and diagnosis.failure.is_stop and not diagnosis.times_out:
             return  # This rank's own signal may be waiting for its host to come back from a sync.
         if group.state.aborts_at_timeout and (diagnosis.is_hopeless or diagnosis.times_out):
-            speaks = diagnosis.is_a_hang and self._speaks(diagnosis, has_store)
+            speaks = diagnosis.is_a_hang and self.speaker.speaks(diagnosis, has_store)
             diagnosis = diagnosis._replace(speaks=speaks, times_out=True)
             self._open_stall(diagnosis, answer, now, has_store)
 
@@ -343,7 +326,8 @@ class Watch:
         self._turn += 1
         self._diagnosis_due = now + 2 * budget.longest_silence(self._peers.world_size)
         if self._peers.mailbox.is_first_to(f"inquire/{self._turn}"):
-            self._inquiry = Inquiry(self._peers, self._turn, self._absent_ranks(), now)
+            absent = absent_ranks(self._peers, self.clock.groups, self._program.meeting)
+            self._inquiry = Inquiry(self._peers, self._turn, absent, now)
 
     def _position(self, state: str, now: float) -> Position:
         self._follow_meeting(now)
@@ -394,42 +378,11 @@ class Watch:
             done()
 
     def _report(self, diagnosis: Diagnosis, has_store: bool) -> None:
-        """A hang starts as a warning. The reporter makes it an error if the process then fails."""
         if (group := self._group_for(diagnosis)) is not None:
-            number, call = diagnosis.launched[:2]
-            if diagnosis.failure is not None:
-                self.report_failure(diagnosis.failure, has_store)
-            elif diagnosis.is_a_hang:
-                hang = replace(diagnosis.problem, severity="warning")
-                speaks = not self._knows_of_abort and self._speaks(diagnosis, has_store)
-                group.pairing.report(number, call, hang, speaks)
-            elif diagnosis.mismatch is not None and call.is_message:
-                speaks = self._speaks(diagnosis, has_store)
-                group.pairing.report(number, call, diagnosis.problem, speaks)
-            elif diagnosis.mismatch is not None:
-                speaks = self._speaks(diagnosis, has_store)
-                group.pairing.on_mismatch(
-                    number, call, diagnosis.mismatch, diagnosis.problem, speaks
-                )
-            if diagnosis.mismatch is not None:
-                self._outcomes.excuse_the_dead()
+            self.speaker.report(diagnosis, group, has_store, was_logged=self._knows_of_abort)
             if diagnosis.mismatch is None or diagnosis.mismatch.ends_pairing:
                 self.close_stall()
                 self.clock.clear(s for s in self.clock.timers() if s.group is group)
-
-    def _speaks(self, diagnosis: Diagnosis, has_store: bool) -> bool:
-        """True on exactly one of the ranks with this diagnosis. With no store, one on each host."""
-        number, call = diagnosis.launched[:2]
-        act = act_of_explaining(call.channel(self._peers.rank), number)
-        if has_store and diagnosis.mismatch is None:
-            return self._peers.mailbox.is_first_to(act)
-        return self._is_first_to(act, has_store)
-
-    def _is_first_to(self, act: str, has_store: bool) -> bool:
-        """For what a launcher may tell too, which may find no store."""
-        if not self._program.is_first_on_host(act):
-            return False
-        return not has_store or self._peers.mailbox.is_first_to(act)
 
     def _open_stall(
         self, diagnosis: Diagnosis, answer: _Answer, now: float, has_store: bool = True
@@ -449,7 +402,9 @@ class Watch:
         earlier, self._stall = self._stall or stall, stall
         is_new = earlier is stall or earlier.is_routine
         if not diagnosis.is_a_hang:
-            stands = not diagnosis.failure or self.report_failure(diagnosis.failure, has_store)
+            stands = not diagnosis.failure or self.speaker.report_failure(
+                diagnosis.failure, has_store
+            )
             stall.knows_of_abort = diagnosis.times_out or earlier.knows_of_abort
             self._outcomes.close_stall(None)
             if stands and diagnosis.is_hopeless:
@@ -501,26 +456,3 @@ class Watch:
             notice = f"the ranks moved on after about {now - stall.began:.0f} s: no error"
             is_watched = stall.group.trace.last_calls is not None  # If not, nothing is known.
             self.close_stall(notice if stall.was_logged and is_watched else None)
-
-    def _is_in_a_mismatch(self, now: float) -> bool:
-        """Whether the program waits in a call that is known to be mismatched."""
-        for group in self.clock.groups:
-            if (
-                group.pairing.mismatched is None
-                or now < self.clock.still_since(group) + _EXIT_SECONDS
-            ):
-                continue
-            (number, call, _, _), cannot_complete = group.pairing.mismatched
-            if cannot_complete and group.state.on_device:
-                return True
-            calls = self._program.last_calls()
-            waiting = self._program.threads(calls).waiting
-            last = {launched.thread: launched for launched in calls}
-            if waiting and cannot_complete and not call.blocking:
-                return True
-            if any(
-                t in last and (last[t].number, last[t].call.key) == (number, call.key)
-                for t in waiting
-            ):
-                return True
-        return False

@@ -37,6 +37,8 @@ def ending_from(plain: Sequence[Any] | None) -> Ending | None:
 def ending_with_status(status: int) -> Ending:
     """`status` is as `subprocess` gives it, so that -9 stands for SIGKILL."""
     if status >= 0:
-        return Ending(f"exited with status {status}", f"status {status}")
+        # A shell, and many a program that has caught the signal, exits with 128 more than it.
+        is_stop = status - 128 in STOP_SIGNALS
+        return Ending(f"exited with status {status}", f"status {status}", is_stop=is_stop)
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
     return Ending(f"was killed by {name}", name, is_stop=-status in STOP_SIGNALS)

@@ -34,7 +34,7 @@ def ending_by_exception(error: BaseException) -> Ending:
         ending = ending_with_status(abs(status_from(error.code)))
     ending = _placed(ending, frames[::-1], error)
     is_stop = isinstance(error, KeyboardInterrupt) or has_a_handler(frames)
-    return ending._replace(is_stop=is_stop)
+    return ending._replace(is_stop=is_stop or ending.is_stop)
 
 
 def ending_by_exit_call(status: int) -> Ending | None:

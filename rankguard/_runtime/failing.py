@@ -29,7 +29,7 @@ class Failing:
     def exit_called(self, job: Job, status: int, is_final: bool) -> None:
         if not is_final and threading.current_thread() is not threading.main_thread():
             return  # It ends only that thread.
-        if not is_final and (job.audit is not None or self._untold or reporter.failed_wait):
+        if not is_final:
             note_exit_call(status)
         if job.audit is None:
             return

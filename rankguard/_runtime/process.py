@@ -165,7 +165,8 @@ class Process:
         try:
             reporter.confirm_stall()
             reporter.job_ended()
-            log.notice("exit", "exit status 1, because RANKGUARD_ON_HANG=exit")
+            if self.is_first_to("say why the ranks exit"):
+                log.notice("exit", "exit status 1, because RANKGUARD_ON_HANG=exit")
             self._last_calls.remove()
             reporter.callbacks.wait(AT_EXIT)
         finally:

@@ -175,7 +175,9 @@ class Audit:
 
         def conclude(failure: Failure | None, is_awaited: bool) -> None:
             if failure is not None and (is_sure or is_awaited):
-                watch.report_failure(failure, has_store=threading.get_ident() == self._ident)
+                watch.speaker.report_failure(
+                    failure, has_store=threading.get_ident() == self._ident
+                )
                 if (ending := self.process.ending) is not None:
                     self.process.note_ending(ending._replace(is_told=True))
             elif failure is not None:
