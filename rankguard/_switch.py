@@ -16,8 +16,8 @@ from rankguard._base.exit import (
     after_other_threads,
     exit_with_failure,
     final_status,
-    forget_frames,
     note_worker,
+    when_main_thread_ends,
 )
 from rankguard._base.startup import when_imported
 from rankguard._logging import log
@@ -143,6 +143,7 @@ def start_on_import() -> None:
     global _wanted
     _wanted = not switched_off()
     atexit.register(_at_exit)
+    when_main_thread_ends(_main_thread_ended)
     os.register_at_fork(after_in_child=_after_fork)
     when_imported("torch", _on_torch)
     if os.environ.get(COMPARE_VARIABLE):
@@ -235,7 +236,16 @@ def _register_worker_exit() -> None:
     if multiprocessing.parent_process() is not None and _worker_exit_for != os.getpid():
         _worker_exit_for = os.getpid()
         note_worker()
+        multiprocessing.util.Finalize(None, _main_thread_ended, exitpriority=-99)
         multiprocessing.util.Finalize(None, after_other_threads, (_at_exit,), exitpriority=-100)
+
+
+def _main_thread_ended() -> None:
+    """Another thread may keep the process from ever getting to its exit handlers."""
+    others = (t for t in threading.enumerate() if t is not threading.main_thread())
+    with log_internal_errors:
+        if _lifecycle is not None and not all(thread.daemon for thread in others):
+            _lifecycle.main_thread_ended()
 
 
 def _at_exit() -> None:
@@ -249,7 +259,6 @@ def _at_exit() -> None:
     # Python never frees torch's C++ classes, nor what our hooks on them refer to. That includes the
     # groups, whose destructors finish the last calls and delete a store's file.
     with log_internal_errors:
-        forget_frames()
         _uninstall()
     if (error := next(iter(reporter.unraised.values()), None)) is not None:
         log.notice("exit", f"exit status 1, because of the {error.finding.kind} above")

@@ -52,6 +52,15 @@ def cleans_up_after_an_exception(rank, model):
         forever()
 
 
+def gives_up_after_an_exception(rank, model):
+    for step in range(5):
+        try:
+            loss_of(model(batch(step // (2 - step * rank)))).backward()
+        except ZeroDivisionError:
+            break
+    dist.barrier()
+
+
 def runs_out_of_batches(rank, model):
     for _ in range(2):
         for step in range(3 + rank):
@@ -67,6 +76,7 @@ def runs_out_of_batches(rank, model):
         is_slow_between_epochs,
         has_a_stuck_loader,
         cleans_up_after_an_exception,
+        gives_up_after_an_exception,
         runs_out_of_batches,
     ],
 )

@@ -1,9 +1,11 @@
 """One rank fails, and one message names it. A job that is stopped as a whole has no culprit."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
+import textwrap
 import time
 from datetime import timedelta
 
@@ -25,8 +27,10 @@ from tests.jobs import (
     run_job,
     start_command,
     torchrun,
+    write_program,
 )
 from tests.test_hangs import dies, one, reporting
+from tests.test_unfinished_calls import free_port
 
 PROGRAM = ROOT / "tests" / "crashing.py"
 FAILED = "rankguard: rank_failed"
@@ -230,16 +234,107 @@ def test_a_program_that_only_looks_as_if_it_failed_is_clean(program, tmp_path):
     assert report_on(tmp_path / "reports", "--strict", "--require-complete")[0] == 0
 
 
+SCRIPT = """
+    import queue, sys, threading, torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.barrier()
+    rank = dist.get_rank()
+"""
+
+
+def run_script(folder, source, *options):
+    path = write_program(folder, textwrap.dedent(SCRIPT) + textwrap.dedent(source))
+    command = sys.executable, "-m", "rankguard", "run", *options, "--", *torchrun(2), path
+    return run_command(*command, env={"TMPDIR": str(folder)})
+
+
 def test_an_exit_that_a_script_catches_is_no_crash(tmp_path):
-    (path := tmp_path / "program.py").write_text(
-        "import sys, torch.distributed as dist\n"
-        "dist.init_process_group('gloo')\n"
-        "dist.barrier()\n"
-        "try:\n    sys.exit(dist.get_rank())\nexcept SystemExit:\n    pass\n"
-    )
-    result = run_command(*torchrun(2), path, env=reporting(tmp_path) | {"RANKGUARD": "1"})
+    source = """
+        try:
+            sys.exit(rank)
+        except SystemExit:
+            pass
+        raise SystemExit(0)
+    """
+    result = run_script(tmp_path, source, "--require-complete")
     assert (result.returncode, FAILED in result.stderr) == (0, False), result.stderr
-    assert report_on(tmp_path / "reports", "--require-complete")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        try:
+            dist.all_reduce(__import__("torch").ones(1) * (1 // (1 - rank)))
+        finally:
+            dist.barrier()
+        """,
+        """
+        __import__("atexit").register(dist.barrier)
+        dist.all_reduce(__import__("torch").ones(1) * (1 // (1 - rank)))
+        """,
+    ],
+    ids=["finally", "exit handler"],
+)
+def test_a_barrier_in_the_cleanup_does_not_hide_the_exception(source, tmp_path):
+    [finding] = json.loads(run_script(tmp_path, source, "--json").stdout)["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("call_mismatch", [1])
+    assert_row(finding["detail"], "rank 1 had an exception first: ZeroDivisionError", "program.py")
+
+
+def test_a_rank_that_a_thread_keeps_alive_still_speaks_and_names_the_cause(tmp_path):
+    source = """
+        threading.Thread(target=queue.Queue().get).start()
+        if rank == 1:
+            try:
+                {}["label"]
+            except KeyError as error:
+                raise RuntimeError("training failed") from error
+        dist.barrier()
+    """
+    path = write_program(tmp_path, textwrap.dedent(SCRIPT) + textwrap.dedent(source))
+    env = reporting(tmp_path) | {"RANKGUARD": "1", "RANKGUARD_STALL": "2"}
+
+    def findings():
+        with contextlib.suppress(ValueError):  # There is no report yet.
+            return report_on(tmp_path / "reports")[1]["findings"]
+
+    with start_command(*torchrun(2), path, env=env) as launcher:
+        await_condition(lambda: findings() and findings()[0]["kind"] == "rank_failed", 60)
+        time.sleep(4)
+        [finding] = findings()
+        launcher.terminate()
+        log = launcher.communicate(timeout=60)[1]
+    assert log.count(FAILED) == 1
+    assert "RuntimeError: training failed, from KeyError: 'label'" in finding["detail"]
+    assert finding["source"] == '{}["label"]'
+
+
+@pytest.mark.parametrize(("code", "status"), [(-1, 255), (256, 0)])
+def test_the_status_is_the_one_that_the_system_gives(code, status):
+    def program(rank):
+        dist.barrier()
+        sys.exit(code) if rank else time.sleep(2.5)
+
+    log = log_of(run_job(program, dying=(1,)))
+    assert (f"exited with status {status}" in log, FAILED in log) == (bool(status), bool(status))
+
+
+def test_one_node_of_two_that_is_stopped_is_named(tmp_path):
+    port = free_port()
+
+    def node(number):
+        (folder := tmp_path / str(number)).mkdir()
+        options = "--nnodes", 2, "--node-rank", number, "--master-addr", "127.0.0.1"
+        command = *torchrun(1, *options, "--master-port", port), PROGRAM, "goes on"
+        return start_command(*command, env={"RANKGUARD": "1", "TMPDIR": str(folder)}, cwd=tmp_path)
+
+    with node(0) as first, node(1) as second:
+        await_condition((tmp_path / "pid1").exists, 60)
+        second.terminate()
+        log = first.communicate(timeout=60)[1]
+    assert (log.count(FAILED), "rankguard: hang" in log) == (1, False), log
+    assert_row(log, "rank 1", "was stopped by its launcher")
 
 
 def test_an_error_that_the_guard_has_raised_is_not_a_second_finding():

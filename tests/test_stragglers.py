@@ -46,6 +46,12 @@ def under_fsdp(rank):
     train(fsdp2(Net()), steps=STEPS, data=slow_data)
 
 
+def while_it_sends_a_metric_now_and_then(rank):
+    for step in steps_of(model := ddp(), sgd(model), STEPS, slow_data):
+        if step % 10 == 0:
+            dist.send(one(), 0) if rank else dist.recv(one(), 1)
+
+
 def with_no_optimizer(rank):
     for step in range(STEPS + 40):
         slow_data(step)
@@ -79,6 +85,7 @@ def in_one_of_two_pipelines(rank):
         (with_buffers_that_ddp_syncs, 2),
         (in_the_backward_pass, 2),
         pytest.param(under_fsdp, 2, marks=needs_fsdp),
+        (while_it_sends_a_metric_now_and_then, 2),
         (with_no_optimizer, 2),
         (in_a_mesh, 4),
         (in_one_of_two_pipelines, 4),

@@ -82,6 +82,7 @@ def test_a_rank_that_skips_new_group_is_shown_where_it_is(tmp_path):
     log = log_of(run_job(program, 3, env=QUICK | reporting(tmp_path), until=STALL, timeout=20))
     assert_row(log, "rank 0", "new_group of ranks 0,2 for rank 2", line_of(program, "new_group"))
     assert_row(log, "ranks 1-2", "waiting in barrier", "for rank 0", line_of(program, "barrier"))
+    assert ("Every rank must call new_group" in log, "batch_isend" in log) == (True, False)
     assert kinds_in(tmp_path) == (1, {"hang"})
 
 

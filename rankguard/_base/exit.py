@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dis
 import multiprocessing
 import os
 import sys
@@ -16,7 +15,6 @@ from types import FrameType
 _IS_EXITING = 0x4  # A flag in /proc/PID/stat.
 
 _bootstrap: list[FrameType] = []
-_exit_calls: list[tuple[int, FrameType]] = []  # The latest, with its thread's outermost frame.
 
 
 def after_other_threads(action: Callable[[], None]) -> None:
@@ -41,6 +39,12 @@ def after_other_threads(action: Callable[[], None]) -> None:
         action()
 
 
+def when_main_thread_ends(action: Callable[[], None]) -> None:
+    """Before Python waits for the other threads. `concurrent.futures` uses the same hook."""
+    with contextlib.suppress(RuntimeError):  # Python is shutting down already.
+        threading._register_atexit(action)  # type: ignore[attr-defined]
+
+
 def exit_with_failure() -> None:
     """From an exit handler, make the exit status 1. The program's own handlers still run."""
     if multiprocessing.parent_process() is None:
@@ -61,15 +65,27 @@ def note_worker() -> None:
     _bootstrap[:] = [frame for frame, _ in frames if frame.f_code is bootstrap][:1]
 
 
-def note_exit_call(status: int) -> None:
-    """The main thread has called `sys.exit`. The program may yet catch that."""
-    *_, (outermost, _) = traceback.walk_stack(sys._getframe())
-    _exit_calls[:] = [(status, outermost)]
+class ExitCall:
+    """Lives in the frame of a call of `sys.exit`, and so for as long as that call's traceback.
+
+    Python drops an exit that nothing has caught when no frame of the program is left.
+    """
+
+    latest = 0  # The id of the latest.
+    uncaught_status = 0
+
+    def __init__(self, status: int) -> None:
+        self._status, self._getframe, ExitCall.latest = status, sys._getframe, id(self)
+
+    def __del__(self) -> None:
+        cls = type(self)  # The module's names may be gone by now.
+        if cls.latest == id(self) and self._getframe().f_back is None:
+            cls.uncaught_status = self._status
 
 
 def status_from(code: object) -> int:
     """For the argument of `sys.exit`."""
-    return code if isinstance(code, int) else int(code is not None)
+    return code & 0xFF if isinstance(code, int) else int(code is not None)
 
 
 def final_error() -> BaseException | None:
@@ -87,17 +103,7 @@ def final_status() -> int:
         return status_from(error.code) if isinstance(error, SystemExit) else 1
     if multiprocessing.parent_process() is not None:
         return int(_bootstrap[0].f_locals.get("exitcode", 0)) if _bootstrap else 0
-    for status, outermost in _exit_calls:  # If that frame has returned, the exit was caught.
-        has_returned = dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
-        is_running = any(frame is outermost for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not (has_returned or is_running):
-            return status
-    return 0
-
-
-def forget_frames() -> None:
-    """They hold the program's globals, whose destructors must run."""
-    _exit_calls.clear()
+    return ExitCall.uncaught_status
 
 
 def status_of_dying(pid: int, session: int) -> int | None:

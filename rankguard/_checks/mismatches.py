@@ -8,15 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rankguard._base.teams import minority_of
+from rankguard._base.text import printable
 from rankguard._model.call import ALL_PATTERNS, ALL_REDUCE, BROADCAST
 from rankguard._model.description import CallsByRank, Description
 from rankguard._model.finding import Problem, Severity
 from rankguard._record.meta import squeezed
 from rankguard._report.advice import ddp_advice
-from rankguard._report.call_table import call_rows, call_text
+from rankguard._report.call_table import call_rows, call_text, rank_list
 
 BYTES = {"uint8", "int8"}  # A program that passes one of these means to reinterpret the data.
 _SAME_ORDER = "Every rank must make the same collectives in the same order."
+_AFTER_AN_EXCEPTION = (
+    "Mend that exception. A collective in an `except`, a `finally` or an exit handler meets"
+    " whatever call the other ranks are in, and keeps the failed rank from showing its traceback."
+)
 
 
 class Mismatch(NamedTuple):
@@ -175,6 +180,13 @@ def mismatch_problem(
     culprits = minority_of(teams.values())
     if len(culprits) + len(absent) >= max(map(len, teams.values())):
         culprits = ()
+    # Many programs are inside a handler on all ranks, as after an import that failed.
+    failing = {call: ranks for call, ranks in calls.items() if call.handling}
+    if failing and len(failing) < len(calls) and mismatch.kind == "call_mismatch":
+        culprits = tuple(sorted(rank for ranks in failing.values() for rank in ranks))
+        call, ranks = next(iter(failing.items()))
+        lines.append(f"{rank_list(ranks)} had an exception first: {printable(call.handling)}")
+        remedy = _AFTER_AN_EXCEPTION
     return Problem(mismatch.kind, mismatch.severity, "\n".join(lines), remedy, culprits=culprits)
 
 

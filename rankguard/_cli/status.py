@@ -21,6 +21,7 @@ from rankguard._status.finding_jobs import jobs_in, jobs_on_this_host
 from rankguard._status.render import as_dict, findings_of, job_lines
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
+_ENDED = "The job has ended. Whether it ended well is in its own log and report."
 _EPILOG = """\
 The exit status is 1 if a rank has an error finding, and 2 if there is no job to ask.
 
@@ -56,6 +57,7 @@ def handle(arguments: argparse.Namespace) -> int:
         while arguments.watch:
             time.sleep(budget.status_interval(max(each.job.size for each in jobs)))
             if not (later := _ask_again(arguments.store, askers)):
+                print(_ENDED, file=sys.stderr)
                 break
             _show(jobs := later, arguments)
     finally:

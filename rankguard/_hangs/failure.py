@@ -114,5 +114,5 @@ def _advice(ending: Ending, position: Position) -> str:
     if ending.cause in _CRASHES:
         return "Look in that rank's output. With PYTHONFAULTHANDLER=1 a crash shows its line there."
     if ending.is_stop:
-        return f"The signal did not come to the whole job. Look for who sent it on {host}."
+        return f"The rest of the job was not stopped. Look for a preemption or a kill on {host}."
     return "Look in that rank's output."

@@ -183,10 +183,16 @@ def _explain_waits(graph: WaitGraph, calls: Calls, size: int) -> Explanation | N
     elif has_everyone:  # A huge transfer may always take this long.
         busy_at = {"the call itself"}
     facts = hopeless, has_ended, times_out, tuple(sorted(busy_at))[:MOST_ROWS], has_everyone
-    gone = [rank for rank in culprits if positions[rank].state in (LEFT, KILLED, SILENT)]
+    gone = [rank for rank in culprits if _is_gone(positions[rank])]
     failure = find_failure(positions, size, awaited=gone) if gone else None
     is_aftermath = bool(gone) and all(_is_blameless(positions[rank]) for rank in gone)
     return Explanation(problem, concerned, speaker, None, *facts, is_aftermath, failure)
+
+
+def _is_gone(position: Position) -> bool:
+    """A thread may keep a process alive that has told of its failure."""
+    has_told = position.ending is not None and position.ending.is_told
+    return has_told or position.state in (LEFT, KILLED, SILENT)
 
 
 def _is_blameless(position: Position) -> bool:

@@ -46,6 +46,12 @@ _CYCLE_ADVICE = (
     "Make these calls in one order on all ranks. For an exchange, let one side send first, or use"
     " batch_isend_irecv."
 )
+_MEETING_ADVICE = {
+    "new_group": "Every rank must call new_group for every group, even for one that it is not in,"
+    " with the same members and in the same order.",
+    "init_process_group": "The ranks are in different attempts to start. All must call"
+    " init_process_group equally often.",
+}
 _NETWORK_ADVICE = (
     "The program's calls agree, so this points at the network or a device, unless the transfer is"
     " only very slow. Look at the hosts' system logs, and run `rankguard doctor` on these nodes."
@@ -75,7 +81,10 @@ def hang_problem(
     ]
     headline = "ranks wait for a call that others have not made:"
     if cycle:
-        advice.append(_CYCLE_ADVICE)
+        ops = {concerned[rank][1].op for rank in cycle}
+        advice.append(
+            next((_MEETING_ADVICE[op] for op in _MEETING_ADVICE if op in ops), _CYCLE_ADVICE)
+        )
     elif any(wait.has_everyone for wait in waits) and ranks.keys() <= {_LAGGING}:
         headline = "all ranks have made this call, and it does not complete:"
         advice += [] if culprits else [_NETWORK_ADVICE]

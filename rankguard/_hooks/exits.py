@@ -7,11 +7,12 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from threading import get_ident, main_thread
 from typing import Any
 
 import torch
 
-from rankguard._base.exit import status_from
+from rankguard._base.exit import ExitCall, status_from
 from rankguard._hooks.listener import GroupListener
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.runtime import never_compile, untraced
@@ -21,15 +22,19 @@ from rankguard._logging.internal_errors import log_internal_errors
 def install_exit_hooks(patches: Patches, listener: GroupListener) -> None:
     def telling(inner: Callable[..., Any], skipped: int, is_final: bool) -> Callable[..., Any]:
         @untraced
-        def tell(arguments: tuple[Any, ...]) -> None:
-            if patches.active:
-                with log_internal_errors:
-                    listener.exit_called(status_from(next(iter(arguments), None)), is_final)
+        def tell(arguments: tuple[Any, ...]) -> ExitCall | None:
+            # On another thread, `sys.exit` ends only that thread.
+            if not (patches.active and (is_final or get_ident() == main_thread().ident)):
+                return None
+            status = status_from(next(iter(arguments), None))
+            with log_internal_errors:
+                listener.exit_called(status, is_final)
+            return ExitCall(status)
 
         @wraps(inner)
         def leave(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                tell((*args[skipped:], *kwargs.values()))
+                _kept = tell((*args[skipped:], *kwargs.values()))
             return inner(*args, **kwargs)
 
         return never_compile(leave)

@@ -111,17 +111,18 @@ def _creating(listener: GroupListener) -> Wrapper:
 
 def _connecting(listener: GroupListener) -> Wrapper:
     def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        done = None
+        done = store = None
         with log_internal_errors:
             given = _arguments(wrapped, args, kwargs)
             names = "hostname", "port", "rank", "world_size"
             if not dist.is_initialized():  # If it is, this store is for a second world.
                 done = listener.store_connecting(*(given[name] for name in names))
         try:
-            return wrapped(*args, **kwargs)
+            store = wrapped(*args, **kwargs)
         finally:
             if done is not None:
-                done()
+                done(store is not None)
+        return store
 
     return wrapper
 

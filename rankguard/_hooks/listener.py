@@ -71,8 +71,10 @@ class CallListener(Protocol):
 class GroupListener(Protocol):
     def job_starting(self, store: Any, rank: int, size: int) -> None: ...
 
-    def store_connecting(self, host: str, port: int, rank: int, size: int) -> Callable[[], None]:
-        """Returns what to call once the store is there, or cannot be had."""
+    def store_connecting(
+        self, host: str, port: int, rank: int, size: int
+    ) -> Callable[[bool], None]:
+        """Returns what to call when that is over, with whether there is a store."""
 
     def meeting_starting(self, name: str, ranks: Sequence[int], timeout: float) -> None:
         """A group is about to be made, for which its backend may wait for all the members."""

@@ -148,6 +148,7 @@ class Call:
     thread: int = 0  # The program's. On a GPU, a thread of torch's makes the calls of `backward()`.
     label: str | None = ""  # None if the thread that makes the call cannot know it.
     context: str = ""  # The program's log context.
+    handling: str = ""  # In words, the exception that its thread is handling, if there is one.
     reduce_op: str = ""
     tag: int = 0  # A message's.
     is_unsure: bool = False  # A message whose number may not be that of its other end.

@@ -45,6 +45,7 @@ class Description(NamedTuple):
     may_cross: bool = False  # If the ranks' lines differ, each is to learn the others'.
     library_lines: tuple[str, ...] = ()  # As in `Site`.
     purpose: str = ""  # Likewise.
+    handling: str = ""  # As in `Call`.
 
     @property
     def site(self) -> Site:

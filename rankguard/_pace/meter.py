@@ -97,14 +97,16 @@ class Meter:
         counts: dict[str, int] = {}
         for state in self._states():
             counts |= {state.key: state.trace.launched, **state.trace.messages}
-        used = [channel for channel, n in counts.items() if n != self._counts.get(channel, 0)]
+        made = {channel: n - self._counts.get(channel, 0) for channel, n in counts.items()}
+        # A pipeline sends in every step. A metric that is sent now and then makes none.
+        least = STEPS // 2 if self.trains else 1
         self._counts, leads, self.leads = counts, self.leads and not self.trains, False
         return Window(
             sum(lap.seconds for lap in laps),
             (),
             self._calls_per_step,
-            tuple(channel for channel in used if not ends_of(channel)),
-            tuple({end for channel in used for end in ends_of(channel)}),
+            tuple(channel for channel, n in made.items() if n and not ends_of(channel)),
+            tuple({end for channel, n in made.items() if n >= least for end in ends_of(channel)}),
             leads,
             any(lap.on_device for lap in laps),
             socket.gethostname(),

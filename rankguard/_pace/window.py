@@ -23,7 +23,7 @@ class Window(NamedTuple):
     waits: tuple[float, ...]  # The seconds in each step that the rank waited for calls.
     calls_per_step: int  # 0 if the steps are an optimizer's.
     groups: tuple[str, ...]  # The keys of those on which it made collectives.
-    partners: tuple[int, ...]  # The ranks that it sent to, or received from.
+    partners: tuple[int, ...]  # The ranks that it regularly sent to, or received from.
     leads: bool  # It takes no optimizer steps, and was the root of a call.
     on_device: bool  # The waits are by a device's clock.
     host: str

@@ -98,6 +98,7 @@ class Templates:
             call.blocking,
             call.tag % TAGS_TOLD_APART,
             call.is_unsure,
+            call.handling,
             call.label,
             current_module.get(),
             unguarded.get(),
@@ -124,6 +125,7 @@ class Templates:
             call.blocking,
             call.parts,
             call.on_device,
+            call.handling,
             call.label,
             module,
             aliased,
@@ -142,7 +144,15 @@ class Templates:
 
     def with_unread_slots(self, call: Call) -> tuple[Template, ...]:
         """For a call with slots whose tensors are not looked at."""
-        key = call.site, call.op.name, call.route, call.reduce_op, call.blocking, call.parts
+        key = (
+            call.site,
+            call.op.name,
+            call.route,
+            call.reduce_op,
+            call.blocking,
+            call.parts,
+            call.handling,
+        )
         return self._cache.get(key) or self._cache.keep(key, self._describe_slots(call, None))
 
     def unknown(self, op: str) -> tuple[Template, ...]:
@@ -184,6 +194,7 @@ class Templates:
             in_destructor=site.in_destructor,
             library_lines=site.library_lines,
             purpose=site.purpose,
+            handling=call.handling,
         )
 
     def _describe(self, call: Call, layouts: list[Any]) -> tuple[Template, ...]:

@@ -45,12 +45,18 @@ def ddp_advice(
 
 def _has_left_the_loop(training: Lines, other: Lines, is_in_a_call: bool) -> bool:
     loops = [(path, node) for path, node in _blocks(training) if isinstance(node, _LOOPS)]
-    if not loops or _is_in_a_branch(other, training):
+    if not loops or _is_in_a_branch(other, training) or _may_end_by_an_exception(loops[0][1]):
         return False
     is_inside = [any(_holds(path, loop, line) for line in other) for path, loop in loops]
     # A rank that is busy between two epochs may as well be slow, and the others an epoch ahead.
     # They could not have got past a call of its own.
     return not is_inside[0] and (is_in_a_call or not any(is_inside))
+
+
+def _may_end_by_an_exception(loop: ast.AST) -> bool:
+    handlers = (node for node in ast.walk(loop) if isinstance(node, ast.ExceptHandler))
+    handlers = (h for h in handlers if "StopIteration" not in names_in([h.type] if h.type else []))
+    return any(isinstance(n, ast.Break | ast.Return) for h in handlers for n in ast.walk(h))
 
 
 def _is_in_a_branch(lines: Lines, others: Lines) -> bool:

@@ -49,10 +49,12 @@ def entry_for(call: Description) -> Entry:
     """A description that is too long loses its words."""
     text = call.encode()
     if len(text) > _SLOT_BYTES - _HEAD.size:
-        text = (call := call._replace(library_lines=())).encode()
+        text = (call := call._replace(library_lines=(), handling=call.handling[:100])).encode()
     if len(text) > _SLOT_BYTES - _HEAD.size:
         brief = call._replace(group=call.group[-50:], lines=(call.lines[0][-100:],), via=None)
-        text = brief._replace(label=None, module="", dtype="", shape="", splits=None).encode()
+        text = brief._replace(
+            label=None, module="", dtype="", shape="", splits=None, handling=""
+        ).encode()
     return Entry(text, xxh3_64_intdigest(text))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import partial
+from sys import exc_info
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from rankguard._record.traffic import traffic
 from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runtime.completion import on_complete
 from rankguard._runtime.devices import begin_on_device
+from rankguard._runtime.endings import handled_exception
 from rankguard._runtime.job import Job
 from rankguard._runtime.launch import launch_call
 from rankguard._runtime.slotless import launch_message, launch_unread, launch_without_slots
@@ -251,6 +253,8 @@ class CallGuard:
         self, call: Call, tensors: LayOut | Sequence[torch.Tensor], launch: Launch
     ) -> GroupState:
         state = self.job.state_of(call.process_group, call.device_type)
+        if exc_info()[0] is not None or call.op.pattern is BARRIER:
+            call.handling = handled_exception()
         if state.on_device or call.device_type != "cpu":
             begin_on_device(call, state)
         if self.training.is_training:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from rankguard._base.exit import final_error, final_status, note_exit_call
+from rankguard._base.exit import final_error, final_status
 from rankguard._hangs.failure import ACT, Failure
 from rankguard._model.ending import CLEAN, Ending, ending_with_status
 from rankguard._model.site import Site
@@ -27,10 +26,6 @@ class Failing:
         self._untold: tuple[Failure, str | None] | None = None
 
     def exit_called(self, job: Job, status: int, is_final: bool) -> None:
-        if not is_final and threading.current_thread() is not threading.main_thread():
-            return  # It ends only that thread.
-        if not is_final:
-            note_exit_call(status)
         if job.audit is None:
             return
         self._has_called_exit = True
@@ -59,7 +54,7 @@ class Failing:
         audit = job.audit
         if audit is None or job.world_size == 1 or audit.process.is_excused:
             return
-        if (ending := read_ending()) is None:
+        if audit.process.ending is not None or (ending := read_ending()) is None:
             return
         audit.process.note_ending(ending)
         # Its peers may have the same signal, and cannot show that while they wait in a call.

@@ -8,17 +8,18 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rankguard._checks.mismatches import act_of_explaining
 from rankguard._hangs.failure import ACT, find_failure
 from rankguard._hangs.own_failure import STOP_SECONDS
 from rankguard._hangs.stall import find_mismatch
 from rankguard._hooks.launchers import Statuses
-from rankguard._hooks.store_visits import visit
+from rankguard._hooks.store_visits import Visit, visit
 from rankguard._logging import log
 from rankguard._merged.post_mortem import finding_of
 from rankguard._model.description import KILLED, Positions
-from rankguard._model.ending import ending_with_status
+from rankguard._model.ending import Ending, ending_with_status
 from rankguard._model.finding import Finding
 from rankguard._model.site import Site
 from rankguard._model.status import EXITED, RankStatus
@@ -30,6 +31,7 @@ from rankguard._report.report_file import append_finding
 from rankguard._report.reporter import reporter
 
 _STORE_SECONDS = 1.0
+_STOPPED = Ending("was stopped by its launcher", "launcher", is_stop=True)
 
 
 def before_workers_are_stopped(statuses: Statuses, is_for_a_failure: bool) -> None:
@@ -39,8 +41,15 @@ def before_workers_are_stopped(statuses: Statuses, is_for_a_failure: bool) -> No
             time.sleep(STOP_SECONDS)
             _speak(_files_of(current := statuses()), len(current))
     finally:
-        for file in _files_of(statuses()):
+        for file in (files := _files_of(statuses())):
             local_files.mark_as_stopped(file.path)
+    if files and not is_for_a_failure and len(files) < files[0].label.job.size:
+        # The launcher itself is being stopped. If the others are not, their ranks will ask why.
+        positions = {file.label.rank: position_in(file) for file in files}
+        with contextlib.suppress(OSError), _store_of(files[0]) as store:
+            _publish(
+                store, files[0], {r: replace(p, ending=_STOPPED) for r, p in positions.items()}
+            )
 
 
 def _files_of(statuses: Mapping[int, int | None]) -> list[LocalFile]:
@@ -87,17 +96,22 @@ def _tell(finding: Finding, act: str | None, file: LocalFile, positions: Positio
     if positions is not None and file.label.report is not None:
         with contextlib.suppress(OSError):  # The dead worker writes no more there.
             append_finding(file.label.report, Entry(finding, is_ignored, count=1))
-    job = file.label.job
     speaks = act is not None and local_files.is_first_on_host(file.path, act)
-    with (
-        contextlib.suppress(OSError),
-        contextlib.closing(visit(job.store, _STORE_SECONDS)) as store,
-    ):
-        for rank, position in (positions or {}).items():
-            if position.ending and not position.is_excused:
-                status = RankStatus(rank, position.host, position.pid, EXITED, position.ending.how)
-                status.step, status.ending = position.step, list(position.ending)
-                store.write(job.status_key(rank), status.encode())
-        speaks = speaks and store.add(job.election_key(act or ""), 1) == 1
+    with contextlib.suppress(OSError), _store_of(file) as store:
+        _publish(store, file, positions or {})
+        speaks = speaks and store.add(file.label.job.election_key(act or ""), 1) == 1
     if speaks and not is_ignored:
         log.finding(finding)
+
+
+def _store_of(file: LocalFile) -> contextlib.closing[Visit]:
+    return contextlib.closing(visit(file.label.job.store, _STORE_SECONDS))
+
+
+def _publish(store: Visit, file: LocalFile, positions: Positions) -> None:
+    """How ranks have ended, for those on other hosts, to which they will only seem silent."""
+    for rank, position in positions.items():
+        if position.ending and not position.is_excused:
+            status = RankStatus(rank, position.host, position.pid, EXITED, position.ending.how)
+            status.step, status.ending = position.step, list(position.ending)
+            store.write(file.label.job.status_key(rank), status.encode())

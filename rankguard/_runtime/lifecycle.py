@@ -53,11 +53,13 @@ class Lifecycle:
         if self._before_job():
             self._start(store, rank, size, late=False)
 
-    def store_connecting(self, host: str, port: int, rank: int, size: int) -> Callable[[], None]:
+    def store_connecting(
+        self, host: str, port: int, rank: int, size: int
+    ) -> Callable[[bool], None]:
         with contextlib.suppress(SettingsError):  # It is raised when the job starts.
             if self._before_job():
                 return watch_store_wait(f"{host}:{port}", rank, size, find_site())
-        return lambda: None
+        return lambda has_store: None
 
     def meeting_starting(self, name: str, ranks: Sequence[int], timeout: float) -> None:
         self._calls.job.meeting_starting(name, ranks, timeout, find_site())
@@ -166,6 +168,9 @@ class Lifecycle:
     def process_exiting(self) -> None:
         self._end_job(job_goes_on=False, ending=self._failing.ending_at_exit)
         self._failing.process_exiting()
+
+    def main_thread_ended(self) -> None:
+        self._failing.job_ending(self._calls.job, self._failing.ending_at_exit)
 
     def exit_called(self, status: int, is_final: bool) -> None:
         self._failing.exit_called(self._calls.job, status, is_final)

@@ -23,15 +23,17 @@ from rankguard._report.reporter import reporter
 _STORE_SECONDS = 1.0
 
 
-def watch_store_wait(store: str, rank: int, size: int, site: Site) -> Callable[[], None]:
-    """Returns what to call once the wait is over."""
+def watch_store_wait(store: str, rank: int, size: int, site: Site) -> Callable[[bool], None]:
+    """Returns what to call once the wait is over, with whether there is a store."""
     limit = reporter.settings.stall
     seconds = DEFAULT_STALL_SECONDS if limit is None else limit
     # The ranks cannot elect one to speak, so about one on each host does.
     local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
     speaks = rank < 2 or local_rank == "0"
     if not (seconds and speaks and size > 1) or reporter.settings.ignores("hang", site):
-        return lambda: None
+        return lambda has_store: None
+
+    told: list[Notice] = []
 
     def tell() -> None:
         with log_internal_errors:
@@ -39,9 +41,17 @@ def watch_store_wait(store: str, rank: int, size: int, site: Site) -> Callable[[
                 who = ranks_with_hosts({rank: (socket.gethostname(), os.getpid())})
                 place = f"{who} waits in init_process_group, at {short_site(site.where)}"
                 headline = f"stall of {seconds:g} s; so far it is no error"
-                log.told(Notice(STALL, headline, f"{place}.\n{detail}"))
+                told.append(Notice(STALL, headline, f"{place}.\n{detail}"))
+                log.told(told[0])
 
-    return Alarm(seconds, tell).cancel
+    alarm = Alarm(seconds, tell)
+
+    def end(has_store: bool) -> None:
+        alarm.cancel()
+        if told and has_store:
+            log.warning("stall_withdrawn", "the ranks moved on: the store has answered")
+
+    return end
 
 
 def _explain(store: str, rank: int, size: int) -> str:
