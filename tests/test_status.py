@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch.distributed as dist
@@ -220,3 +221,13 @@ def test_at_4096_ranks_a_hang_fits_one_screen_and_starts_with_its_culprit():
     assert lines[2].split()[:3] == ["0", "node-0", "1000"]
     assert_row(lines[2], "busy", "data.py:7")
     assert_row("\n".join(lines), "8-4095", "511 hosts", "waiting", "train.py:4")
+
+
+@pytest.mark.parametrize(("age", "words"), [(5, "Running, or stopped in"), (500, "Unfinished")])
+def test_a_rank_on_another_host_may_be_running_if_its_report_is_fresh(age, words, tmp_path, capsys):
+    sample = next((ROOT / "tests" / "data" / "report-v1").glob("rank1*")).read_text()
+    header = json.loads(sample.partition("\n")[0]) | {"saved": time.time() - age}
+    header["last_calls"] = "/tmp/rankguard-0123-4567-1.calls2"
+    (tmp_path / "report.jsonl").write_text(json.dumps(header))
+    main(["report", str(tmp_path)])
+    assert_row(capsys.readouterr().out, words, "rank 1")

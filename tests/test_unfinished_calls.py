@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import time
 from datetime import timedelta
@@ -11,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rankguard._record import marks
 from tests import stand_in
-from tests.jobs import assert_clean, assert_row, line_of, log_of, run_job
+from tests.jobs import assert_clean, assert_row, line_of, log_of, report_on, run_job
 from tests.test_hangs import QUICK, STALL, WITHDRAWN, forever, kinds_in, one, reporting
 
 ALL_MADE = "all ranks have made this call, and it does not complete"
@@ -34,6 +36,8 @@ def test_a_rank_that_is_late_for_init_is_named_and_the_job_ends_clean(
     assert_row(log, "ranks 0-1", "waiting in init_process_group for rank 2")
     assert_row(log, "rank 2", "has not come")
     assert (log.count(STALL), log.count(WITHDRAWN)) == (1, 1)
+    [notice] = report_on(tmp_path / "reports")[1]["notices"]
+    assert (notice["kind"], WITHDRAWN in notice["withdrawal"]) == ("stall", True)
     assert kinds_in(tmp_path, "--strict") == (0, set())
 
 
@@ -187,6 +191,20 @@ class TestOnADevice:
         assert (log.count("rankguard: hang"), "rank_failed" in log) == (1, False), log
         assert_row(log, "rank 0", "for rank 1", line_of(program, "all_reduce"))
         assert kinds_in(tmp_path) == (1, {"hang"})
+
+    def test_a_job_with_more_calls_than_marks_blames_no_device_that_waits_in_one(self):
+        def program(rank):
+            kernel = stand_in.act_as_a_device()
+            marks._LARGEST_BURST, marks._MARKS_PER_SECOND = 8 + 5 * rank, 50
+            for call in range(40):
+                kernel(6 * ((rank, call) == (2, 20)))
+                dist.all_reduce(one())
+                time.sleep(0.005 * (call > 20))
+            stand_in.synchronise()
+
+        log = log_of(run_job(program, 3, like="nccl", env={"RANKGUARD_STALL": "2"}))
+        assert log.count(ALL_MADE) == 1, log
+        assert not re.search(r"ranks? [01].* its device has not|for ranks? [01]|a cycle", log), log
 
     def test_a_long_kernel_on_all_ranks_gets_no_word(self):
         def program(rank):

@@ -186,7 +186,9 @@ class WaitGraph:
             for p in peers.values()
         ):
             return None
-        lagging = [member for member, p in peers.items() if _device_lags(p, call.key, number)]
+        own = self.positions[rank].device
+        is_exact = own is None or own.is_exact
+        lagging = [r for r, p in peers.items() if _device_lags(p, launched, is_exact)]
         return Wait(number, lagging, (), True, has_everyone=True)
 
     def _is_accounted_for(
@@ -328,12 +330,18 @@ def _unfinished_call(position: Position) -> Launched | None:
     return None
 
 
-def _device_lags(position: Position, key: str, number: int) -> bool:
-    """Whether a rank's device has yet to get to a call that its host has launched."""
-    if position.device is None:
+def _device_lags(position: Position, launched: Launched, is_exact: bool) -> bool:
+    """Whether a rank's device has yet to get to a call, in which another is known to wait.
+
+    Unless that `is_exact`, the other may wait in an earlier call, which this device has reached.
+    """
+    if (device := position.device) is None:
         return False
-    (at, call, _, _), is_before, _ = position.device
-    return call.key != key or at < number or (is_before and at == number)
+    is_elsewhere = device.launched.call.key != launched.call.key
+    if device.is_before:
+        return is_elsewhere or device.launched.number <= launched.number
+    is_earlier = is_elsewhere or device.launched.number < launched.number
+    return is_earlier and is_exact and device.is_exact
 
 
 def _is_posted(rank: int, position: Position, launched: Launched) -> bool:

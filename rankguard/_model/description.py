@@ -110,9 +110,8 @@ class DeviceWait(NamedTuple):
     """The first thing that a rank's host has asked of its device, and that is not done."""
 
     launched: Launched
-    is_before: (
-        bool  # The device has not reached the call. If not, it waits in it, or shortly before.
-    )
+    is_before: bool  # The device has not reached the call. If not, it waits in it.
+    is_exact: bool  # If not, the device may be anywhere since its last mark, some calls earlier.
     serial: int  # It stays the same until the device moves on.
 
 

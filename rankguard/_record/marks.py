@@ -39,6 +39,7 @@ class _Mark(NamedTuple):
     serial: int
     call: _Call
     is_before: bool  # It comes before its call, and straight after the mark that precedes it.
+    is_exact: bool  # No mark was left out just before it.
 
 
 class _Words(NamedTuple):
@@ -87,7 +88,7 @@ class Marks:
     def first_pending(self) -> DeviceWait | None:
         """Where the device is, unless it has passed all marks."""
         words = self._words
-        for serial, call, is_before in list(self._pending) if words else ():
+        for serial, call, is_before, is_exact in list(self._pending) if words else ():
             assert words is not None
             if not words.memory[serial % _WORDS]:
                 site = call.site
@@ -99,7 +100,7 @@ class Marks:
                     by_ddp=site.by_ddp,
                     purpose=site.purpose,
                 )
-                return DeviceWait(Launched(call.number, described), is_before, serial)
+                return DeviceWait(Launched(call.number, described), is_before, is_exact, serial)
         return None
 
     def _set(self, call: _Call, is_before: bool, is_free: bool = False) -> None:
@@ -112,12 +113,13 @@ class Marks:
             self._has_gap = True
             return
         start = max(self._empty_at, now - _LARGEST_BURST / _MARKS_PER_SECOND)
-        self._empty_at, self._has_gap = start + 1 / _MARKS_PER_SECOND, False
+        self._empty_at = start + 1 / _MARKS_PER_SECOND
+        is_exact, self._has_gap = not self._has_gap, False
         self._serial = serial = self._serial + 1
         words.memory[serial % _WORDS] = 0
         with no_torch_modes():
             start_copy(words.each[serial % _WORDS], words.one)
-        pending.append(_Mark(serial, call, is_before))
+        pending.append(_Mark(serial, call, is_before, is_exact))
 
 
 def start_copy(host: torch.Tensor, one: torch.Tensor) -> None:
