@@ -126,7 +126,8 @@ def run_job(
             file = open(f"{folder}/{rank}.{stream}", "w", buffering=1)  # noqa: SIM115
             os.dup2(file.fileno(), number)
             setattr(sys, stream, file)
-        faulthandler.enable()
+        # To dump a thread that is still running can turn gloo's abort into a segfault.
+        faulthandler.enable(all_threads=False)
         faulthandler.register(signal.SIGUSR2)
         warnings.simplefilter("ignore", FutureWarning)
         os.environ["TMPDIR"] = folder  # For the last calls of a rank that dies.

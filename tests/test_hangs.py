@@ -1,7 +1,6 @@
 """Jobs that hang, or only seem to, and what their logs and reports say."""
 
 import contextlib
-import faulthandler
 import os
 import queue
 import re
@@ -489,7 +488,6 @@ UNEQUAL = {
 @pytest.mark.parametrize("survivor_speaks", [True, False])
 def test_the_mismatch_over_which_gloo_aborts_is_found(call, survivor_speaks, tmp_path):
     def program(rank):
-        faulthandler.disable()  # Its dump of a running thread can turn the abort into a segfault.
         if not survivor_speaks:  # As if its launcher had ended it at once.
             rankguard._switch._lifecycle._calls.lost_contact = dies
         with contextlib.suppress(RuntimeError):
