@@ -20,6 +20,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
 def first_line(error: BaseException) -> str:
     """Torch's errors go on with a C++ stack."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from rankguard._hooks.store_socket import PREFIX, QUEUES, StoreVisit
 
+_REQUEST_SECONDS = 1.0
 _LENGTH = struct.Struct("=I")
 
 
@@ -60,14 +61,14 @@ class FileVisit:
 Visit = StoreVisit | FileVisit
 
 
-def visit(store: str, seconds: float) -> Visit:
+def visit(store: str) -> Visit:
     """`store` is as in `JobAddress`. An `OSError`, here or later, means that it cannot be used."""
     if os.path.isabs(store):
         return FileVisit(store)
     host, _, port = store.rpartition(":")
     if not port:
         raise OSError("it is neither a TCPStore nor a FileStore")
-    return StoreVisit(host.strip("[]"), int(port), seconds)
+    return StoreVisit(host.strip("[]"), int(port), _REQUEST_SECONDS)
 
 
 def deliver(store: Visit, inbox_kind: str, inbox: str, message: bytes) -> None:

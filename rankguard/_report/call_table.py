@@ -14,6 +14,7 @@ from rankguard._base.text import (
     ranges,
     short_frame,
     short_site,
+    shortened,
 )
 from rankguard._model.call import ALL_REDUCE, BROADCAST, RECEIVE, SCATTER
 from rankguard._model.description import ANY_SOURCE, MEETING, CallsByRank, Description
@@ -125,10 +126,7 @@ def _place(lines: Lines, library: Lines, stacks: Collection[tuple[Lines, Lines]]
         place, shown = f"{place}, called from {short_site(caller)}", caller
     elif inner := _first_apart(library, [other for own, other in stacks if own == lines]):
         place, shown = f"{place}, in {short_frame(inner)}", inner
-    source = source_of(shown)
-    if len(source) > _LONGEST_SOURCE:
-        source = source[: _LONGEST_SOURCE - 3] + "..."
-    return printable(f"{place}  {source}")
+    return printable(f"{place}  {shortened(source_of(shown), _LONGEST_SOURCE)}")
 
 
 def _first_apart(lines: Lines, others: Sequence[Lines]) -> str | None:

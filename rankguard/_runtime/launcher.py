@@ -30,7 +30,6 @@ from rankguard._report.local_files import LocalFile
 from rankguard._report.report_file import append_finding
 from rankguard._report.reporter import reporter
 
-_STORE_SECONDS = 1.0
 _STOPPED = Ending("was stopped by its launcher", "launcher", is_stop=True)
 
 
@@ -105,7 +104,7 @@ def _tell(finding: Finding, act: str | None, file: LocalFile, positions: Positio
 
 
 def _store_of(file: LocalFile) -> contextlib.closing[Visit]:
-    return contextlib.closing(visit(file.label.job.store, _STORE_SECONDS))
+    return contextlib.closing(visit(file.label.job.store))
 
 
 def _publish(store: Visit, file: LocalFile, positions: Positions) -> None:

@@ -143,7 +143,7 @@ class Process:
         if notice is not None:
             reporter.keep(Notice(STALL, notice, finding.detail, {"culprits": finding.culprits}))
             with log_internal_errors:
-                log.stall(notice, replace(finding, kind="stall", severity="warning"))
+                log.stall(notice, replace(finding, kind=STALL, severity="warning"))
         return True
 
     def give_hang(self, logs: bool, calls_back: bool) -> None:

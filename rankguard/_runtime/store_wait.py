@@ -20,8 +20,6 @@ from rankguard._model.site import Site
 from rankguard._report.call_table import rank_list, ranks_with_hosts
 from rankguard._report.reporter import reporter
 
-_STORE_SECONDS = 1.0
-
 
 def watch_store_wait(store: str, rank: int, size: int, site: Site) -> Callable[[bool], None]:
     """Returns what to call once the wait is over, with whether there is a store."""
@@ -62,7 +60,7 @@ def _explain(store: str, rank: int, size: int) -> str:
             f"No store answers at {store}, where {owner} should serve one. It has not come, or"
             " MASTER_ADDR or MASTER_PORT is wrong, or a firewall is in the way."
         )
-    with contextlib.suppress(OSError), contextlib.closing(visit(store, _STORE_SECONDS)) as visited:
+    with contextlib.suppress(OSError), contextlib.closing(visit(store)) as visited:
         if visited.read_all([JOBS_KEY])[0]:
             return ""
     return (

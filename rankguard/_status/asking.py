@@ -24,7 +24,6 @@ from rankguard._model.status import EXITED, NO_ANSWER, RankStatus, decode_status
 from rankguard._report import local_files
 from rankguard._report.last_calls import read_position
 
-STORE_SECONDS = 1.0  # For any one request.
 _NOT_STARTED = "has not started, or runs no guard"
 
 
@@ -57,7 +56,7 @@ class Asker:
         try:
             if job.wire_version != WIRE_VERSION:
                 raise OSError("it runs another version of rankguard")
-            self._store = self._store or visit(job.store, STORE_SECONDS)
+            self._store = self._store or visit(job.store)
             self._ask(self._store, found.ranks)
         except OSError as error:
             self.close()

@@ -8,7 +8,6 @@ import json
 from rankguard._hooks.store_visits import visit
 from rankguard._model.address import JOBS_KEY, JobAddress
 from rankguard._report import local_files
-from rankguard._status.asking import STORE_SECONDS
 
 _LATEST_JOBS = 4  # A store outlives restarts, and the earlier jobs in it are long over.
 
@@ -21,7 +20,7 @@ def jobs_on_this_host() -> list[JobAddress]:
 
 def jobs_in(store: str) -> list[JobAddress]:
     """The latest few, oldest first. Some may have ended."""
-    with contextlib.closing(visit(store, STORE_SECONDS)) as visited:
+    with contextlib.closing(visit(store)) as visited:
         count = int(visited.read_all([JOBS_KEY])[0] or 0)
         numbers = range(max(count - _LATEST_JOBS, 0) + 1, count + 1)
         listed = visited.read_all([f"{JOBS_KEY}/{number}" for number in numbers])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from rankguard._base.text import duration, plural, printable, short_frame
+from rankguard._base.text import duration, plural, printable, short_frame, shortened
 from rankguard._merged.render import RED, YELLOW, Line
 from rankguard._model.notice import STALL
 from rankguard._model.status import BUSY, EXITED, NO_ANSWER, WAITING, RankStatus
@@ -112,14 +112,14 @@ def _row(team: list[RankStatus]) -> tuple[str, ...]:
     )
     separator = " " if first.state in (BUSY, WAITING) else ": "
     state = separator.join(filter(None, (first.state, detail)))
-    line = f"{short_frame(first.site or '')}  {_cut(first.source, _LONGEST_SOURCE)}"
+    line = f"{short_frame(first.site or '')}  {shortened(first.source, _LONGEST_SOURCE)}"
     row = (
         rank_list(rank.rank for rank in team).partition(" ")[2],
         plural(len(hosts), "host") if len(hosts) > 2 else ",".join(hosts),
         ",".join(pids) if len(pids) <= 2 else "",
         "-".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:]),
         duration(median(paces)) if paces else "",
-        _cut(state, _LONGEST_STATE),
+        shortened(state, _LONGEST_STATE),
         line.strip(),
     )
     return tuple(printable(cell) or "-" for cell in row)
@@ -127,7 +127,3 @@ def _row(team: list[RankStatus]) -> tuple[str, ...]:
 
 def _without_numbers(rank: RankStatus) -> str:
     return rank.detail.partition(" (group ")[0]
-
-
-def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."
