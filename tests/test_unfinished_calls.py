@@ -193,16 +193,17 @@ class TestOnADevice:
         assert kinds_in(tmp_path) == (1, {"hang"})
 
     def test_a_job_with_more_calls_than_marks_blames_no_device_that_waits_in_one(self):
-        def program(rank):
-            kernel = stand_in.act_as_a_device()
+        def program(rank, start):
             marks._LARGEST_BURST, marks._MARKS_PER_SECOND = 8 + 5 * rank, 50
+            start()
+            kernel = stand_in.act_as_a_device()
             for call in range(40):
                 kernel(6 * ((rank, call) == (2, 20)))
                 dist.all_reduce(one())
                 time.sleep(0.005 * (call > 20))
             stand_in.synchronise()
 
-        log = log_of(run_job(program, 3, like="nccl", env={"RANKGUARD_STALL": "2"}))
+        log = log_of(run_job(program, 3, like="nccl", init=False, env={"RANKGUARD_STALL": "2"}))
         assert log.count(ALL_MADE) == 1, log
         assert not re.search(r"ranks? [01].* its device has not|for ranks? [01]|a cycle", log), log
 

@@ -58,8 +58,9 @@ from rankguard._training.job import Job
 class DeepGuard:
     """It exists only while deep mode is on."""
 
-    def __init__(self, job: Callable[[], Job]) -> None:
-        self._pending, self._patches = PendingCalls(), Patches()
+    def __init__(self, job: Callable[[], Job], in_flight: CallsInFlight) -> None:
+        self._in_flight, self._pending = in_flight, PendingCalls(in_flight)
+        self._patches = Patches()
         # Two threads may watch one Work. Neither may go on while the other still ends its checks.
         self._ending = threading.RLock()
         self._loops, self._sums = LoopOrder(), Sums()
@@ -73,8 +74,8 @@ class DeepGuard:
             raise
 
     @property
-    def is_waiting(self) -> bool:
-        return bool(self._pending)
+    def has_functional_calls(self) -> bool:
+        return self._pending.has_functional_calls
 
     def close(self) -> None:
         self.forget(None)
@@ -94,7 +95,6 @@ class DeepGuard:
         state: GroupState,
         tensors: LayOut | Sequence[torch.Tensor],
         launch: Launch,
-        in_flight: CallsInFlight,
     ) -> None:
         """Start the checks on a call that is about to be launched."""
         if not state.rules.checks_slots or inside_window() or capturing_anywhere(call.device_type):
@@ -102,11 +102,11 @@ class DeepGuard:
             return
         with log_internal_errors, no_torch_modes():
             watched = _describe(call, state, tensors)
-            if self._pending:
-                self._pending.sweep(in_flight.by_work)
+            if self._in_flight.by_work:
+                self._pending.sweep()
                 check_earlier_calls(watched, self._pending.all())
-            if in_flight.by_work and watched.call.on_device and in_flight.writing(watched.inputs):
-                watched.is_settled = False
+                if call.on_device and self._in_flight.writing(watched.inputs):
+                    watched.is_settled = False
             if not unguarded.get() and state.group.size > 1:
                 watched.checks = _advance(self._checks_for(watched))
             launch.then = partial(self._launched, watched)

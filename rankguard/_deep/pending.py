@@ -1,11 +1,11 @@
-"""The calls that deep checks follow, and what ends them.
+"""When the deep checks stop following a call.
 
 Any sign that the program could take for completion ends a call, lest a correct one be blamed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,10 @@ from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.runtime import no_torch_modes
 from rankguard._hooks.tensors import place_of
 from rankguard._hooks.tripwire import is_plain
-from rankguard._hooks.work import kept_works, references_to_kept
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model.call import BARRIER, MONITORED_BARRIER, RECEIVE, SEND, Unreadable
 from rankguard._model.description import ANY_SOURCE
+from rankguard._record.in_flight import CallsInFlight, InFlight
 
 _MOST_CALLS = 1024
 # With its handle dropped, a call keeps memory that the program may count on having back.
@@ -28,43 +28,49 @@ _CHEAP_TO_SWEEP = 64
 
 
 class PendingCalls:
-    def __init__(self) -> None:
-        self._by_work: dict[int, Watched] = {}  # Oldest first.
-        self._functional: dict[object, Watched] = {}  # By their output's place.
+    """The watched calls among those in flight."""
+
+    def __init__(self, in_flight: CallsInFlight) -> None:
+        self._in_flight = in_flight
+        # The program never sees a functional call's Work, so those go by their output's place.
+        self._functional: dict[object, Watched] = {}
         self._sweep_at = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._by_work or self._functional)
+    @property
+    def has_functional_calls(self) -> bool:
+        return bool(self._functional)
 
     def all(self) -> list[Watched]:
-        return list(self._by_work.values())
+        return [each for entry in self._in_flight.all_watched() if (each := entry.watched)]
 
     def add(self, watched: Watched, work: Any) -> None:
         """Take in a call that has just been launched."""
-        call, is_queued = watched.call, watched.state.on_device
+        call, state, earlier = watched.call, watched.state, self._in_flight.all_watched()
         if work is None:  # It is on the current stream, or has blocked the host.
-            self._end_implied(watched, self.all())
+            self._end_implied(watched, earlier, Ending.IMPLIED)
             _end(watched, Ending.AWAITED)
         elif watched.has_handle:
-            if watched.checks or (self._by_work and (is_queued or _tells_of_others(watched))):
-                kept_works[id(work)], self._by_work[id(work)] = work, watched
+            tells_of_others = state.on_device or call.route.pattern in (BARRIER, RECEIVE)
+            if watched.checks or (earlier and tells_of_others):
+                self._in_flight.watch(state, call, work, watched)
         else:
-            if is_queued:  # Its wait, which may be in C++, will complete the earlier calls too.
-                self.end_where(lambda other: other.state is watched.state, Ending.IMPLIED)
+            if state.on_device:  # Its wait, which may be in C++, completes the earlier calls too.
+                self._end_all([each for each in earlier if each.state is state], Ending.IMPLIED)
             if watched.checks and call.site.functional and len(watched.outputs) == 1:
                 place, watched.inputs, watched.outputs = place_of(watched.outputs[0]), (), ()
                 self._functional[place] = watched
             else:
                 _end(watched, Ending.UNSEEN)
-        if len(self._by_work) > _MOST_CALLS:
-            self.end_where(self.all()[: _MOST_CALLS // 8].__contains__, Ending.UNSEEN)
+        if len(earlier) >= _MOST_CALLS:
+            self._end_all(earlier[: _MOST_CALLS // 8], Ending.UNSEEN)
         if len(self._functional) > _MOST_CALLS:
             _end(self._functional.pop(next(iter(self._functional))), Ending.UNSEEN)
 
     def end(self, work: Any, ending: Ending) -> None:
-        calls = self.all() if id(work) in self._by_work else []
-        if calls and (watched := self._take(id(work))) is not None:
-            self._end_implied(watched, calls[: calls.index(watched)], min(ending, Ending.IMPLIED))
+        entry = self._in_flight.by_work.get(id(work))
+        if entry is not None and (watched := self._in_flight.unwatch(entry)) is not None:
+            earlier = [each for each in self._in_flight.all_watched() if each.serial < entry.serial]
+            self._end_implied(watched, earlier, min(ending, Ending.IMPLIED))
             _end(watched, ending)
 
     def tensors_waited(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -79,9 +85,8 @@ class PendingCalls:
         )
 
     def end_where(self, condition: Callable[[Watched], bool], ending: Ending) -> None:
-        for key, watched in list(self._by_work.items()):
-            if condition(watched) and self._take(key) is not None:
-                _end(watched, ending)
+        entries = self._in_flight.all_watched()
+        self._end_all([e for e in entries if (each := e.watched) and condition(each)], ending)
 
     def forget(self, condition: Callable[[Watched], bool]) -> None:
         """Like `end_where`, but also for functional calls."""
@@ -90,44 +95,35 @@ class PendingCalls:
             if condition(watched) and self._functional.pop(place, None) is not None:
                 _end(watched, Ending.UNSEEN)
 
-    def sweep(self, also_kept: Container[int]) -> None:
-        """Let go of all but the latest calls whose handles the program has dropped.
-
-        `also_kept` has the ids of the Works that the rest of the guard holds.
-        """
-        self._sweep_at = min(self._sweep_at, 2 * len(self._by_work))
-        if _CHEAP_TO_SWEEP < len(self._by_work) < self._sweep_at:
+    def sweep(self) -> None:
+        """Let go of all but the latest calls whose handles the program has dropped."""
+        self._sweep_at = min(self._sweep_at, 2 * len(self._in_flight.by_work))
+        if _CHEAP_TO_SWEEP < len(self._in_flight.by_work) < self._sweep_at:
             return
         count = nbytes = 0
         thread = program_thread()  # Another thread may be about to receive its handle.
-        for key, watched in reversed(list(self._by_work.items())):
-            if watched.call.thread == thread and references_to_kept(key) <= (key in also_kept):
+        for entry in reversed(self._in_flight.all_watched()):
+            if entry.call.thread == thread and not entry.handle_is_held and (kept := entry.watched):
                 count += 1
-                nbytes += sum(t.nbytes for t in (*watched.inputs, *watched.outputs))
-                if (count > _MOST_FORGOTTEN or nbytes > _MOST_FORGOTTEN_BYTES) and self._take(key):
-                    _end(watched, Ending.UNSEEN)
-        self._sweep_at = 2 * len(self._by_work)
+                nbytes += sum(tensor.nbytes for tensor in (*kept.inputs, *kept.outputs))
+                if count > _MOST_FORGOTTEN or nbytes > _MOST_FORGOTTEN_BYTES:
+                    self._end_all([entry], Ending.UNSEEN)
+        self._sweep_at = 2 * len(self._in_flight.by_work)
 
-    def _take(self, key: int) -> Watched | None:
-        kept_works.pop(key, None)
-        return self._by_work.pop(key, None)
+    def _end_all(self, entries: Iterable[InFlight], ending: Ending) -> None:
+        for watched in filter(None, map(self._in_flight.unwatch, entries)):
+            _end(watched, ending)
 
-    def _end_implied(
-        self, watched: Watched, earlier: list[Watched], ending: Ending = Ending.IMPLIED
-    ) -> None:
+    def _end_implied(self, watched: Watched, earlier: list[InFlight], ending: Ending) -> None:
         route, state = watched.call.route, watched.state
         if route.pattern in (BARRIER, MONITORED_BARRIER):
-            self.end_where(set(earlier).__contains__, ending)
+            self._end_all(earlier, ending)
         elif state.on_device:  # A communicator runs its calls in order.
-            self.end_where({e for e in earlier if e.state is state}.__contains__, ending)
+            self._end_all([each for each in earlier if each.state is state], ending)
         elif route.pattern is RECEIVE:  # It may be the reply to a send, and prove that done.
-            sends = {e for e in earlier if e.call.route.pattern is SEND}
-            answered = {e for e in sends if route.root in (e.call.route.root, ANY_SOURCE)}
-            self.end_where(answered.__contains__, Ending.UNSEEN)
-
-
-def _tells_of_others(watched: Watched) -> bool:
-    return watched.call.route.pattern in (BARRIER, RECEIVE)
+            sends = [each for each in earlier if each.call.route.pattern is SEND]
+            answered = [each for each in sends if route.root in (each.call.route.root, ANY_SOURCE)]
+            self._end_all(answered, Ending.UNSEEN)
 
 
 def _end(watched: Watched, ending: Ending) -> None:

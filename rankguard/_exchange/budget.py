@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from rankguard._base.token_bucket import TokenBucket
 
 # The server's one thread spends this on a message, from push to pop. `scripts/benchmark.py store`
 # measures both.
@@ -97,22 +97,9 @@ def usual_lag(size: int) -> float:
     return 5e-3 + size * 1e-4
 
 
-class FetchAllowance:
-    """A token bucket of the server's time, for one group's part of `FETCH_SHARE`."""
-
-    _BURST_SECONDS = 30
-
-    def __init__(self, size: int, world_size: int) -> None:
-        self._rate = FETCH_SHARE * size / world_size
-        self._empty_at = -math.inf
-
-    def spend(self, nbytes: float, now: float) -> bool:
-        """Take the cost of `nbytes`, if anything is left. The last spender may overdraw."""
-        if self._empty_at > now or nbytes == math.inf:
-            return False
-        start = max(self._empty_at, now - self._BURST_SECONDS)
-        self._empty_at = start + nbytes * SECONDS_PER_BYTE / self._rate
-        return True
+def fetch_allowance(size: int, world_size: int) -> TokenBucket:
+    """One group's part of `FETCH_SHARE`, in bytes."""
+    return TokenBucket(FETCH_SHARE * size / world_size / SECONDS_PER_BYTE, burst_seconds=30)
 
 
 class FindingAllowance:

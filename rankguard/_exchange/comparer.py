@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +22,7 @@ class Comparer:
         self._checks, self._peers = checks, peers
         self._places = {rank: place for place, rank in enumerate(self._ranks)}
         self._tables: dict[str, Table] = {}
-        self._allowance = budget.FetchAllowance(len(self._ranks), peers.world_size)
+        self._allowance = budget.fetch_allowance(len(self._ranks), peers.world_size)
         self.reached = dict.fromkeys(self._ranks, 0)  # The last number that each has posted.
         self.compared = self.furthest = 0  # The last number that all have posted, and that any has.
         self.gone: set[int] = set()  # The members from which nothing more can be fetched.
@@ -162,7 +163,11 @@ class Comparer:
         return is_complete
 
     def _may_fetch(self, check: Check[Any], now: float) -> bool:
-        return self._allowance.spend(check.bytes_to_fetch(len(self._ranks)), now)
+        nbytes = check.bytes_to_fetch(len(self._ranks))
+        if nbytes == math.inf or self._allowance.is_empty(now):
+            return False
+        self._allowance.take(nbytes, now)
+        return True
 
     def _keep(self, table: Table, number: int, results: Mapping[int, Any]) -> None:
         row = table.rows.get(number)

@@ -188,7 +188,7 @@ def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
     def kernel(keyset: Any, waited: Any) -> Any:
         keys, thread = _keys_seen.get(keyset.raw_repr()) or _read_keys(keyset), program_thread()
         try:
-            waits[thread] = monotonic(), False
+            since, _ = waits[thread] = monotonic(), False
             if not keys.is_fake:
                 listener.wait_starting(thread)
             result = op.redispatch(keys.beneath_us, waited)
@@ -200,7 +200,7 @@ def _wait_kernel(op: Any, listener: CallListener) -> Kernel:
         finally:
             waits.pop(thread, None)
         if not keys.is_fake:
-            listener.wait_ended(thread)
+            listener.wait_ended(thread, since)
         if listener.watching and not keys.is_fake:
             with log_internal_errors:
                 listener.tensors_waited(waited if isinstance(waited, list) else [waited])

@@ -88,8 +88,7 @@ def find_site(start: FrameType | None = None) -> Site:
     frame: FrameType | None
     for frame in starts:
         while frame is not None:
-            key.append(id(frame.f_code))
-            key.append(frame.f_lasti)
+            key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
     cached = _cache.get(tuple(key))
     if cached is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -32,15 +31,6 @@ _WAIT_TIMED_OUT = "Operation timed out!"
 # After one of these the program can learn of completion without our seeing it.
 _SIDE_DOORS = ("get_future", "get_future_result", "result", "synchronize", "block_current_stream")
 
-# By their ids, the Works that deep mode holds, so that the program's `wait()` comes on the same
-# Python object. Whoever counts a Work's references must allow for these.
-kept_works: dict[int, Any] = {}
-
-
-def references_to_kept(key: int) -> int:
-    """How many more references than `kept_works` a Work has."""
-    return sys.getrefcount(kept_works.get(key)) - 2
-
 
 def install_work_hooks(patches: Patches, listener: CallListener) -> None:
     inner_wait: Any = Work.wait
@@ -67,13 +57,13 @@ def install_work_hooks(patches: Patches, listener: CallListener) -> None:
         tracer, waited, thread = set_eval_frame(None), False, 0
         try:
             thread = program_thread() if callers else get_ident()
-            waits[thread] = monotonic(), bool(args or kwargs)
+            since, has_timeout = waits[thread] = monotonic(), bool(args or kwargs)
             listener.wait_starting(thread)
             result = inner_wait(self, *args, **kwargs)
             waited = True
             waits.pop(thread, None)
-            listener.wait_ended(thread)
-            listener.completed(self, True, bool(args or kwargs))
+            listener.wait_ended(thread, since)
+            listener.completed(self, True, has_timeout)
         except BaseException as error:
             if waited or is_interruption(error):  # The program may now reuse the output unseen.
                 cut_short(self, error)

@@ -53,10 +53,14 @@ class Stopwatch:
         if (since := self._since) is None:
             return
         self._since = None
+        if self._event is not None and (end := self._device_time()) is not None:
+            self.lap.on_device.append((self._event, end))
+        self.add_wait(since)
+
+    def add_wait(self, since: float) -> None:
+        """The host has waited from then until now. That counts unless a device is timed."""
         if not self._uses_clock:
             self.lap.waited += monotonic() - since
-        elif self._event is not None and (end := self._device_time()) is not None:
-            self.lap.on_device.append((self._event, end))
         if self._profile.fresh:
             self._profile.drop_since(since)
 

@@ -21,7 +21,6 @@ from rankguard._hooks.work import (
     finished_work,
     functional_calls_in_flight,
     has_succeeded,
-    kept_works,
     raw_is_completed,
 )
 from rankguard._memory.overlap import extent_of, share_memory
@@ -67,6 +66,8 @@ class InFlight:
     # outputs, so that the other cannot return to the program and change them meanwhile.
     lock: threading.RLock = field(default_factory=_RLock)
     is_taken: bool = False
+    is_finished: bool = False  # Its outputs have been read, or never will be.
+    watched: Any = None  # The deep checks' view of it, for as long as they follow it.
     places: Sequence[Place] = ()  # On a stream. A coalescing window has one for each of its calls.
     may_raise: bool = False  # Its completion is a point at which the group's error is raised.
 
@@ -105,7 +106,7 @@ class InFlight:
 
     @property
     def handle_is_held(self) -> bool:
-        return sys.getrefcount(self.work) > _OUR_REFERENCES + (id(self.work) in kept_works)
+        return sys.getrefcount(self.work) > _OUR_REFERENCES
 
     @property
     def belongs_to_python(self) -> bool:
@@ -144,7 +145,10 @@ _OUR_REFERENCES = _count_our_references()
 
 
 class CallsInFlight:
-    """Calls that were launched and not yet awaited, by their Work."""
+    """Calls that were launched and not yet awaited. Nothing else in the guard holds their Works.
+
+    A call stays until it is finished, and the deep checks have let go of it too.
+    """
 
     def __init__(self) -> None:
         # Holding a Work keeps its Python object, so the caller's `wait()` comes on that same one.
@@ -154,13 +158,31 @@ class CallsInFlight:
         self.being_read: deque[tuple[int, Record]] = deque(maxlen=_CHEAP_TO_SWEEP)
 
     def add(self, entry: InFlight) -> None:
-        self.by_work[id(entry.work)] = entry
+        if (held := self.by_work.get(key := id(entry.work))) is not None:
+            entry.watched = held.watched
+        self.by_work[key] = entry
         if entry.state.on_device:
             traffic.calls.add(entry)
 
+    def watch(self, state: GroupState, call: Call, work: Any, watched: object) -> None:
+        """Keep a call for the deep checks. `add` may follow, if its outputs matter too."""
+        entry = InFlight(state, call, work=work, is_taken=True, is_finished=True, watched=watched)
+        self.by_work[id(work)] = entry
+
+    def unwatch(self, entry: InFlight) -> Any:
+        """Returns what `watch` was given, or None if another thread has been quicker."""
+        watched, entry.watched = entry.watched, None
+        if entry.is_finished:
+            self.by_work.pop(id(entry.work), None)
+        return watched
+
     def all(self) -> list[InFlight]:
-        """Oldest first."""
-        return sorted(self.by_work.values(), key=_serial_of)
+        """Those that are not finished, oldest first."""
+        return [e for e in sorted(self.by_work.values(), key=_serial_of) if not e.is_finished]
+
+    def all_watched(self) -> list[InFlight]:
+        """Those that the deep checks follow, oldest first."""
+        return [e for e in sorted(self.by_work.values(), key=_serial_of) if e.watched is not None]
 
     def before(self, entry: InFlight) -> list[InFlight]:
         """The calls that were launched on the same backend before `entry`."""
@@ -178,7 +200,9 @@ class CallsInFlight:
                         self.being_read.append((id(entry.work), entry.record))
                     read()
                 finally:
-                    self.by_work.pop(id(entry.work), None)
+                    entry.is_finished = True
+                    if entry.watched is None:
+                        self.by_work.pop(id(entry.work), None)
 
     def seen_again(self, work: Any) -> None:
         """A second wait for a call may let another stream overwrite what we have yet to read."""

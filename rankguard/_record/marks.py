@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from rankguard._base.token_bucket import TokenBucket
 from rankguard._digests.host import memory_of
 from rankguard._hooks.devices import capturing_anywhere
 from rankguard._hooks.runtime import no_torch_modes
@@ -58,7 +59,7 @@ class Marks:
         self._serial = 0
         self._latest: _Call | None = None  # Since the last mark after a wait.
         self._has_gap = False  # A mark has been left out since the last one.
-        self._empty_at = 0.0  # Of a token bucket.
+        self._allowance = TokenBucket(_MARKS_PER_SECOND, _LARGEST_BURST / _MARKS_PER_SECOND)
 
     def before(self, call: Call, state: GroupState) -> None:
         """For a collective that is about to be launched on a stream."""
@@ -108,12 +109,11 @@ class Marks:
         assert words is not None
         while pending and words.memory[pending[0].serial % _WORDS]:
             pending.popleft()
-        is_refused = len(pending) == _WORDS or (self._empty_at > now and not is_free)
+        is_refused = len(pending) == _WORDS or (self._allowance.is_empty(now) and not is_free)
         if is_refused or capturing_anywhere(words.one.device.type):
             self._has_gap = True
             return
-        start = max(self._empty_at, now - _LARGEST_BURST / _MARKS_PER_SECOND)
-        self._empty_at = start + 1 / _MARKS_PER_SECOND
+        self._allowance.take(1, now)
         is_exact, self._has_gap = not self._has_gap, False
         self._serial = serial = self._serial + 1
         words.memory[serial % _WORDS] = 0

@@ -14,10 +14,7 @@ from rankguard._checks.sends import Sends
 from rankguard._deep.guard import DeepGuard
 from rankguard._hooks.backends import name_of
 from rankguard._hooks.backward import program_thread
-from rankguard._hooks.devices import (
-    capturing_graph,
-    is_any_graph_being_captured,
-)
+from rankguard._hooks.devices import capturing_graph, is_any_graph_being_captured
 from rankguard._hooks.launch import Launch
 from rankguard._hooks.listener import Captured
 from rankguard._hooks.rules import GLOO, kind_of
@@ -64,7 +61,7 @@ class CallGuard:
     @property
     def watching(self) -> bool:
         is_watching = bool(self.in_flight.by_work) or self.job.uses_devices
-        return is_watching or (self.deep is not None and self.deep.is_waiting)
+        return is_watching or (self.deep is not None and self.deep.has_functional_calls)
 
     def collective(self, call: Call, lay_out: LayOut, launch: Launch) -> None:
         if unguarded.get():  # Our own functions check their calls themselves.
@@ -128,9 +125,8 @@ class CallGuard:
             return
         if self.deep is not None:  # It may be a barrier.
             self.deep.forget([state])
-        if (
-            call.op.pattern is BARRIER or state.on_device
-        ):  # Its end will show that of the earlier calls.
+        # Its end will show that of the earlier calls.
+        if call.op.pattern is BARRIER or state.on_device:
             for earlier in self.in_flight.all():
                 if earlier.state is state:
                     earlier.drop_outputs(reasons.NEVER_WAITED)
@@ -158,9 +154,9 @@ class CallGuard:
         except Exception as error:  # The program's wait must still be made.
             log_internal_error(error)
 
-    def wait_ended(self, thread: int) -> None:
+    def wait_ended(self, thread: int, since: float) -> None:
         try:
-            self.job.timeline.wait_ended(thread)
+            self.job.timeline.wait_ended(thread, since)
         except Exception as error:
             log_internal_error(error)
 
@@ -252,7 +248,8 @@ class CallGuard:
     def _begin(
         self, call: Call, tensors: LayOut | Sequence[torch.Tensor], launch: Launch
     ) -> GroupState:
-        state = self.job.state_of(call.process_group, call.device_type)
+        job = self.job
+        state = job.state_of(call.process_group, call.device_type)
         if exc_info()[0] is not None or call.op.pattern is BARRIER:
             call.handling = handled_exception()
         if state.on_device or call.device_type != "cpu":
@@ -260,10 +257,10 @@ class CallGuard:
         if self.training.is_training:
             self.training.call_starting(call, state, tensors)
         if self.deep is not None:
-            self.deep.watch(call, state, tensors, launch, self.in_flight)
-        if not self.job.has_called:
-            self.job.first_call()
-        self.job.timeline.call_starting(call, state)
+            self.deep.watch(call, state, tensors, launch)
+        if not job.has_called:
+            job.first_call()
+        job.timeline.call_starting(call, state)
         return state
 
     def _note_write(

@@ -20,7 +20,6 @@ from rankguard._hooks.launchers import Statuses
 from rankguard._hooks.runtime import no_torch_modes
 from rankguard._hooks.sites import find_site
 from rankguard._hooks.threads import is_from_a_lost_call
-from rankguard._hooks.work import kept_works
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model import reasons
 from rankguard._model.call import Group
@@ -29,7 +28,6 @@ from rankguard._model.site import Site
 from rankguard._model.syntax import SettingsError
 from rankguard._record.downloads import finish_downloads
 from rankguard._record.group import GroupState
-from rankguard._record.in_flight import CallsInFlight
 from rankguard._report.reporter import ANY_GROUP, reporter
 from rankguard._runs.observations import start_observing
 from rankguard._runtime.calls import CallGuard
@@ -114,7 +112,7 @@ class Lifecycle:
         calls = self._calls
         with log_internal_errors:
             if is_on and calls.deep is None:
-                calls.deep = DeepGuard(lambda: calls.job)
+                calls.deep = DeepGuard(lambda: calls.job, calls.in_flight)
             elif not is_on and calls.deep is not None:
                 deep, calls.deep = calls.deep, None
                 deep.close()
@@ -180,14 +178,15 @@ class Lifecycle:
 
     def forked(self) -> None:
         # The parent's threads did not come along, so these must never meet their destructors.
-        kept = self._calls.job, self._calls.in_flight, dict(kept_works)
+        kept = self._calls.job, dict(self._calls.in_flight.by_work)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         if self._calls.deep is not None:
             self._calls.deep.forked()
         self._calls.training.forked()
         self._failing = Failing()
         self._calls.job.last_calls.disown()
-        self._calls.job, self._calls.in_flight = Job(), CallsInFlight()
+        self._calls.job = Job()
+        self._calls.in_flight.by_work.clear()
 
     def settle(self) -> None:
         """Wait for the verdicts that are due, without waiting for a late rank or for NCCL."""

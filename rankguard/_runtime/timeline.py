@@ -65,13 +65,17 @@ class Timeline:
             unseen_waits.pop(meeting.launched.thread, None)
 
     def wait_starting(self, thread: int) -> None:
-        if thread == self._stopwatch.thread:
-            self._is_open = False
+        """Only a device has to be told when a wait begins."""
+        if self._is_on_stream and thread == self._stopwatch.thread:
             self._stopwatch.start()
 
-    def wait_ended(self, thread: int) -> None:
+    def wait_ended(self, thread: int, since: float) -> None:
         if thread == self._stopwatch.thread:
-            self._end_wait()
+            self._is_open = False
+            if self._is_on_stream:
+                self._end_wait()
+            else:
+                self._stopwatch.add_wait(since)
 
     def pass_ended(self) -> None:
         """A backward pass has ended, or what DDP does before a forward pass."""
