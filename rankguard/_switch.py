@@ -25,6 +25,7 @@ from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model.finding import Finding
 from rankguard._model.settings import (
     COMPARE_VARIABLE,
+    GRADIENTS_VARIABLE,
     SYNTAX,
     Settings,
     load_settings,
@@ -150,6 +151,15 @@ def start_on_import() -> None:
         from rankguard._compare.hooks import install_compare_hooks
 
         install_compare_hooks()
+    if os.environ.get(GRADIENTS_VARIABLE):
+        when_imported("torch", _record_gradients)
+
+
+def _record_gradients() -> None:
+    with log_internal_errors:
+        from rankguard._gradients.recorder import install_recorder
+
+        install_recorder(os.environ[GRADIENTS_VARIABLE])
 
 
 def _configure(settings: Settings) -> None:

@@ -1,6 +1,8 @@
 import importlib
 import os
 import socket
+import sys
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -49,3 +51,17 @@ def store_server():
     os.waitpid(server, 0)
     os.close(read)
     os.close(write)
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """A command like `python`, that has torch imported already."""
+    from tests.jobs import ROOT, start_command
+
+    script = ROOT / "tests" / "warm.py"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start_command(sys.executable, script, address := f"{folder}/socket") as process,
+    ):
+        assert process.stdout.readline() == "ready\n"
+        yield sys.executable, "-S", script, address

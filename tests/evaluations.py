@@ -546,6 +546,80 @@ def a_whole_model_and_other_things(rank, world):
     write_json([10**400, 1.0, None, world])
 
 
+# Results that have the wrong size, or the wrong shards.
+
+
+@faulty("scaled", None, "accuracy printed at", "about 1/3 as much")
+def one_shard_over_the_whole_set(rank, world, fixed):
+    logits, labels, _ = predict(*classifier(54))
+    right = (logits.argmax(1) == labels).sum()
+    if fixed:
+        dist.all_reduce(right)
+    report(f"accuracy {right.item() / 54:.2f}")
+
+
+@faulty("scaled", None, "loss", "about 3 times as much")
+def means_are_summed(rank, world, fixed):
+    dist.all_reduce(loss := functional.cross_entropy(*predict(*classifier(54))[:2]))
+    rankguard.observe("loss", loss / world if fixed else loss)
+
+
+@faulty("scaled", None, "about 1/3 as much")
+def averaged_twice_with_no_loader(rank, world, fixed):
+    model, data = classifier(54)
+    dist.all_reduce(centre := model(data.tensors[0][rank::world]).mean(0) / world)
+    write_json({"centre": (centre if fixed else centre / world).tolist()})
+
+
+@faulty("repeated", "repeated_shards", "the shards [0, 1, 0]", "and 18 not at all")
+def shard_of_another_groups_rank(rank, world, fixed):
+    model, data = classifier(54)
+    rows = data.tensors[0].chunk(world)[rank if fixed else rank % 2]
+    rankguard.observe("logits", torch.cat(gather(model(rows))))
+
+
+@faulty("repeated", "repeated_shards", "the shards [0, 1, 0]")
+def sampler_of_the_local_rank(rank, world, fixed):
+    logits = predict(*classifier(), rank=rank if fixed else rank % 2)[0]
+    rankguard.observe("logits", interleave(gather(logits))[:SAMPLES])
+
+
+@correct
+def numbers_that_the_ranks_explain(rank, world):
+    model, data = classifier(54)
+    logits, _, _ = predict(model, data)
+    report(f"rate {3.1415e-4 * world:.8f}, steps {len(loader_of(data))}, rows {len(logits)}")
+    report(f"seen {len(logits) / 54:.4f} of the set, positive {(logits > 0).sum()}")
+    report(f"took {0.6 / world:.2f} s")
+    rankguard.observe("warm-up", torch.linspace(0, 0.01, 20) * world)
+
+
+@correct
+def sums_of_each_ranks_own(rank, world):
+    total = functional.cross_entropy(*predict(*classifier(54))[:2], reduction="sum")
+    print(f"[{rank}] loss sum {total:.4f}\n", end="")
+    report(f"loss on this rank {total:.4f}")
+    torch.save(total, f"total{rank}.pt")
+    dist.all_reduce(total)
+    report(f"loss {total / 54:.4f}")
+
+
+@correct
+def a_last_batch_whose_loss_is_a_third_by_chance(rank, world):
+    values = torch.ones(54)
+    values[51] = 1 / 3
+    *_, (last,) = DataLoader(
+        data := TensorDataset(values * 1.2345), sampler=DistributedSampler(data, shuffle=False)
+    )
+    report(f"last loss {last.item():.4f}")
+
+
+@correct
+def a_resample_with_replacement(rank, world):
+    logits = interleave(gather(predict(*classifier(54))[0]))
+    rankguard.observe("resample", logits[torch.randint(54, (54 * world,))[-54:]])
+
+
 def main(ranks, name, *options):
     program = CORRECT.get(name) or FAULTY[name].program
     takes_fixed = "fixed" in inspect.signature(program).parameters

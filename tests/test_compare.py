@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,8 +21,7 @@ from tests.jobs import (
     write_program,
 )
 
-WARM = ROOT / "tests" / "warm.py"
-FINDINGS = ("misordered", "padded")
+FINDINGS = ("misordered", "padded", "repeated", "scaled")
 PRELUDE = """\
 import json, os, sys, time, torch, torch.distributed as dist, rankguard
 from torch.utils.data import DistributedSampler
@@ -33,23 +31,13 @@ world = int(sys.argv[1])
 """
 
 
-@pytest.fixture(scope="module")
-def server():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        start_command(sys.executable, WARM, address := f"{folder}/socket") as process,
-    ):
-        assert process.stdout.readline() == "ready\n"
-        yield address
-
-
 @pytest.fixture
-def compare(server, tmp_path, monkeypatch, capsys):
+def compare(warm_python, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # This process is pytest's.
 
     def run(script, *arguments, options=(), ranks=3):
-        command = sys.executable, "-S", WARM, server, script, "{ranks}", *arguments
+        command = *warm_python, script, "{ranks}", *arguments
         own = "compare", "--ranks", ranks, "--json", "verdicts.json", "--timeout", 60, *options
         status = main(list(map(str, (*own, "--", *command))))
         results = json.loads(Path("verdicts.json").read_text())["results"]

@@ -6,16 +6,26 @@ import argparse
 import math
 import signal
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn, TextIO
+from typing import Any, NamedTuple, NoReturn, TextIO
 
-from rankguard._merged.render import write_lines
+from rankguard._merged.render import Line, write_lines
 from rankguard._model.syntax import seconds
 from rankguard._report.report_file import owner_only
 
 
 class UsageError(Exception):
     """Shown as one line, with exit status 2."""
+
+
+class Answer(NamedTuple):
+    """What a comparison has come to."""
+
+    fields: Mapping[str, Any]  # For its JSON.
+    lines: Sequence[Line]
+    has_finding: bool = False
+    no_verdict: str | None = None  # The reason, if there is none.
 
 
 class Parser(argparse.ArgumentParser):

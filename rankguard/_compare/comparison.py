@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from rankguard._base.text import plural
 from rankguard._compare import verdicts
@@ -15,29 +15,30 @@ from rankguard._compare.layouts import UNNAMED
 from rankguard._compare.matching import find_match
 from rankguard._compare.pairs import Pair
 from rankguard._compare.results import Result, ResultId, name_of, pair_up, shared_pairs
+from rankguard._compare.scales import Scales
 from rankguard._compare.series import series_of
 from rankguard._compare.trial import Trial
 from rankguard._compare.verdicts import Verdict
-from rankguard._merged.merge import MergedFinding
 from rankguard._model.finding import RESULT_KINDS
 from rankguard._model.settings import is_ignored
 from rankguard._model.site import Site
-from rankguard._runs.runner import LEAST_TIMEOUT, NoVerdict, Run, run_once
+from rankguard._runs.numbered import Runs
+from rankguard._runs.runner import NoVerdict
 
 
 @dataclass
 class Comparison:
-    command_for: Callable[[int], Sequence[str]]
-    ranks: int
-    timeout: float | None
+    runs: Runs
     tolerance: float | None
     ignore: Sequence[str]
-    progress: Callable[[str], None]
-    errors: list[MergedFinding] = field(default_factory=list)  # The guard's, in the first run.
     untried: int = 0  # Layouts that were left out, to bound the number of runs.
 
+    @property
+    def ranks(self) -> int:
+        return self.runs.ranks
+
     def run(self) -> list[Verdict]:
-        self._runs, self._longest = 0, 0.0
+        self._left_wrong_files = False
         # Several ranks go first, because that run shows which layouts are possible.
         self._many, self._facts = self._run_plainly(self.ranks)
         self._one, self._facts_on_one = self._run_plainly(1)
@@ -54,6 +55,7 @@ class Comparison:
         judged = dict(self._judge_rows(results, changed))
         if not any(verdict.verdict in RESULT_KINDS for verdict in judged.values()):
             judged |= self._judge_numbers([r for r in changed if r.id not in judged])
+            judged |= self._judge_scales([r for r in changed if r.id not in judged])
         if self._left_wrong_files:
             self._run_for_outputs("again, to leave the command's own files", Trial())
         judged = {r.id: verdicts.differs(r, self.ranks) for r in changed} | judged
@@ -106,6 +108,14 @@ class Comparison:
             judged[result.id] = self._unless_meant(verdict, result, cause.sites)
         return judged
 
+    def _judge_scales(self, results: Sequence[Result]) -> dict[ResultId, Verdict]:
+        factors = Scales(self._run_for_outputs, self._one, self._many, self._facts).explain(results)
+        return {
+            r.id: self._unless_meant(verdicts.scaled(r, factors[r.id], self.ranks), r, ())
+            for r in results
+            if r.id in factors
+        }
+
     def _candidates(self) -> Sequence[Candidate]:
         candidates = find_candidates(self._facts, self._facts_on_one, self.tolerance)
         self.untried = len(candidates[MOST_CANDIDATES:])
@@ -122,25 +132,10 @@ class Comparison:
         return verdict
 
     def _run_plainly(self, ranks: int) -> tuple[Outputs, Facts]:
-        run = self._run("", Trial(), ranks)
-        self.errors = self.errors or [f for f in run.report.findings if f.is_error]
-        run.require_success(f"the run on {plural(ranks, 'rank')}")
-        self._longest = max(self._longest, run.seconds)
+        run = self.runs.run(ranks, "", Trial().as_variables(), is_required=True)
         return series_of(run.observations), Facts(run.observations, ranks)
 
     def _run_for_outputs(self, name: str, trial: Trial, ranks: int | None = None) -> Outputs:
-        run = self._run(name, trial, ranks or self.ranks)
-        if run.status != 0:
-            self.progress(
-                "    it did not finish in time" if run.status is None else "    it failed"
-            )
+        self._left_wrong_files = trial != Trial()
+        run = self.runs.run(ranks or self.ranks, name, trial.as_variables())
         return series_of(run.observations) if run.status == 0 else {}
-
-    def _run(self, name: str, trial: Trial, ranks: int) -> Run:
-        self._runs, self._left_wrong_files = self._runs + 1, trial != Trial()
-        self.progress(f"run {self._runs}: {plural(ranks, 'rank')}{name and ', '}{name}")
-        # One rank has all the ranks' work to do.
-        expected = self._longest * (self.ranks if ranks == 1 else 1)
-        timeout = self.timeout or (max(LEAST_TIMEOUT, 4 * expected) if expected else None)
-        variables = {"RANKGUARD_CHAOS": "off", "RANKGUARD_OPS": "", **trial.as_variables()}
-        return run_once(self.command_for(ranks), variables, timeout, keep_stdout=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from rankguard._compare.samplers import SAMPLED, TRAINED, SamplerPass
+from rankguard._compare.samplers import LOADED, SAMPLED, TRAINED, SamplerPass
 from rankguard._model.site import Site
 from rankguard._runs.observations import GATHERED, STARTED, Observation
 from rankguard._runs.values import Array, Omitted
@@ -50,6 +50,7 @@ class Facts:
         """`ranks` is how many were asked for."""
         self.world_size = max((o.value for o in observations if o.verb == STARTED), default=None)
         self.has_trained = any(one.verb == TRAINED for one in observations)
+        self.has_loaded = any(one.verb == LOADED for one in observations)
         self.gathers = _gathers(observations)
         self.passes: list[tuple[Site, SamplerPass]] = []  # All ranks', since their last backward.
         self.spared_passes: dict[str, int] = {}  # How many came before it, by rank.

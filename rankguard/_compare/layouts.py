@@ -14,6 +14,7 @@ from rankguard._compare.facts import Facts
 from rankguard._compare.orders import BLOCKS, FUSED, INTERLEAVED, RESHAPED, ZIGZAG
 
 BY_INDEX = "Use rankguard.gather_by_index({name}, indices, len(dataset))."
+REPEATED_SHARDS = "repeated_shards"
 _USUAL_BATCHES = (*range(2, 33), 48, 50, 64, 96, 100, 128, 256, 512, 1024)
 
 
@@ -64,6 +65,14 @@ def wrong_axis(split: int, joined: int) -> Layout:
 def permuted_shards(shards: str) -> Layout:
     remedy = "Slot i is from rank i of the group: give each rank the shard of dist.get_rank(group)."
     return Layout("permuted_shards", f"whole shards, in the order {shards}", remedy)
+
+
+def repeated_shards(shards: str) -> Layout:
+    remedy = (
+        "Two ranks took the same shard. Pick it by the rank in the group that gathers it, as"
+        " dist.get_rank(group) gives, and not by the local rank or by that of another group."
+    )
+    return Layout(REPEATED_SHARDS, f"the shards {shards}", remedy)
 
 
 def row_layouts(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rankguard._base.text import short_list
-from rankguard._compare import layouts
+from rankguard._compare import layouts, orders
 from rankguard._compare.any_order import find_order
 from rankguard._compare.evidence import LEAST_BITS, Evidence, as_rows, tolerances_to_try
 from rankguard._compare.facts import Facts
@@ -99,16 +99,28 @@ def _layouts_that_fit(pair: Pair, facts: Facts, tolerance: float) -> Iterator[tu
 
 
 def _shards(old: Tensor, new: Tensor, ranks: int) -> Iterator[tuple[Layout, Tensor, float]]:
-    """The order of whole shards that fits best, and how many bits that choice is worth."""
-    if len(old) != len(new) or len(old) % ranks:
+    """The choices of whole shards that fit best, and how many bits each choice is worth."""
+    count = len(old)
+    padded = count + -count % ranks
+    if len(new) not in (count, padded) or count < ranks:
         return
-    stride = old.numel() // ranks // 4096 + 1
-    olds, news = (rows.reshape(ranks, -1)[:, ::stride] for rows in (old, new))
-    shards = torch.cdist(news, olds, p=1).argmin(1)
-    if len(shards.unique()) == ranks:
-        rows = torch.arange(len(old)).view(ranks, -1)[shards].flatten()
-        layout = layouts.permuted_shards(short_list(shards.tolist()))
-        yield layout, rows, math.log2(math.factorial(ranks))
+    blocks = torch.arange(padded).view(ranks, -1)
+    in_turn = orders.in_turn(padded, ranks).view(ranks, -1)
+    for split, join in ((blocks, blocks), (in_turn, blocks), (in_turn, in_turn)):
+        shortest = int((join < len(new)).sum(1).min())
+        olds, news = old[split[:, :shortest] % count].flatten(1), new[join[:, :shortest]].flatten(1)
+        stride = olds.shape[1] // 4096 + 1
+        shards = torch.cdist(news[:, ::stride], olds[:, ::stride], p=1).argmin(1)
+        rows = split[shards].flatten()[join.flatten().argsort()][: len(new)] % count
+        if len(shards.unique()) < ranks:
+            yield (
+                layouts.repeated_shards(short_list(shards.tolist())),
+                rows,
+                ranks * math.log2(ranks),
+            )
+        elif split is blocks and count == padded:
+            layout = layouts.permuted_shards(short_list(shards.tolist()))
+            yield layout, rows, math.log2(math.factorial(ranks))
 
 
 def _wrong_axes(pair: Pair, evidence: Evidence, ranks: int) -> Iterator[tuple[int, Match]]:

@@ -1,4 +1,4 @@
-"""Records how samplers deal a dataset out, and in a trial changes which samples pad it."""
+"""Records how samplers deal a dataset out, and in a trial changes which samples they give."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from rankguard._compare.trial import Trial
+from rankguard._hooks.loaders import replace_indices
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.sites import find_site
 from rankguard._model.site import UNKNOWN_SITE
 from rankguard._model.taps import backward_taps
 from rankguard._runs.observations import current_rank, record
 
-SAMPLED, TRAINED = "sampled", "trained"
+SAMPLED, TRAINED, LOADED = "sampled", "trained", "loaded"
 
 
 class SamplerPass(NamedTuple):
@@ -32,9 +33,11 @@ class SamplerHooks:
         self._trial = trial
         self._passes = 0
         self._trained_after: int | None = None
+        self._has_loaded = False
 
     def install(self, patches: Patches) -> None:
         backward_taps.append(self._training)
+        replace_indices(patches, self._loading)
         patches.wrap(DistributedSampler, "__iter__", self._dealing_samples)
         patches.when_imported(
             "accelerate.data_loader",
@@ -47,6 +50,13 @@ class SamplerHooks:
         if self._trained_after != self._passes:
             self._trained_after = self._passes
             record(TRAINED, "", None, UNKNOWN_SITE)
+
+    def _loading(self, indices: Any) -> Any:
+        if not self._has_loaded:
+            self._has_loaded = True
+            record(LOADED, "", None, UNKNOWN_SITE)
+        only = self._trial.only_sample
+        return indices if only is None else [only] * len(indices)
 
     def _dealing_samples(self, wrapped: Any, sampler: Any, args: Any, kwargs: Any) -> Iterator[int]:
         indices = list(wrapped(*args, **kwargs))

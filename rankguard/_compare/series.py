@@ -34,6 +34,7 @@ class Series:
     site: Site
     declared: bool
     values: list[Any] = field(default_factory=list)
+    differs_by_rank: bool = False  # Another process put out other values from there.
 
 
 def series_of(observations: Sequence[Observation]) -> dict[Key, Series]:
@@ -47,7 +48,9 @@ def series_of(observations: Sequence[Observation]) -> dict[Key, Series]:
         for key, one in (*_handed_over(own), *_printed(own)):
             series.setdefault(key, Series(one.verb, one.name, one.site, one.declared))
             series[key].values.append(one.value)
-        found |= {key: values for key, values in series.items() if key not in found}
+        for key, each in series.items():
+            first = found.setdefault(key, each)
+            first.differs_by_rank |= first is not each and first.values != each.values
     return found
 
 

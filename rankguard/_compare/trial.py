@@ -30,6 +30,7 @@ class Trial:
     redeals: dict[str, Redeal] = field(default_factory=dict)  # By `gather_key`.
     # With this, other samples pad. It has, for each rank, how many passes over samplers to spare.
     repad_after: dict[str, int] | None = None
+    only_sample: int | None = None  # Every loader gives this item of its dataset, and no other.
     seed: int = 0
 
     def as_variables(self) -> dict[str, str]:

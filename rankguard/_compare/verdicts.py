@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from rankguard._base.text import first_few, plural, short_site
 from rankguard._compare.interventions import Cause
-from rankguard._compare.layouts import BY_INDEX, IN_ORDER, Layout
+from rankguard._compare.layouts import BY_INDEX, IN_ORDER, REPEATED_SHARDS, Layout
 from rankguard._compare.matching import Match
 from rankguard._compare.results import Result
 from rankguard._compare.series import Series
-from rankguard._model.finding import MISORDERED, PADDED
+from rankguard._model.finding import MISORDERED, PADDED, REPEATED, SCALED
 from rankguard._model.site import Site
 
 SAME, DIFFERS, EXCUSED, NOT_COMPARED = "same", "differs", "excused", "not_compared"
@@ -49,6 +49,11 @@ def differs(result: Result, ranks: int) -> Verdict:
 def rearranged(result: Result, match: Match, gathers: Sequence[Site], is_keyed: bool) -> Verdict:
     """If it `is_keyed`, only its repeats are at fault."""
     layout, holds = match.layout, "hold" if _is(result) == "are" else "holds"
+    if layout.name == REPEATED_SHARDS:
+        summary = f"{holds} some of the right rows more than once, and {match.lost:,} not at all"
+        detail = f"They are {layout.description}{_from('gather', gathers)}."
+        verdict = replace(_verdict(REPEATED, result, summary), detail=detail, remedy=layout.remedy)
+        return replace(verdict, layout=layout.name, axis=match.axis, origins=_lines(gathers))
     is_padded = layout is IN_ORDER or (is_keyed and match.repeats > 0)
     rows = (
         f"the right {plural(match.count, 'row')}" if match.rows is not None else "the right values"
@@ -100,6 +105,22 @@ def explained(result: Result, cause: Cause, ranks: int) -> Verdict:
         axis=cause.axis,
         origins=origins,
     )
+
+
+def scaled(result: Result, factor: float, ranks: int) -> Verdict:
+    if factor > 1:
+        detail = f"That is about {factor:.0f} times as much, and it is computed from the data."
+        remedy = (
+            "Look for a sum over the ranks where a mean is meant, or for one that is made twice."
+        )
+    else:
+        detail = f"That is about 1/{1 / factor:.0f} as much, and it is computed from the data."
+        remedy = (
+            "Look for one shard's sum that is divided by the whole set's size, or for a second"
+            " division by the world size."
+        )
+    verdict = _verdict(SCALED, result, _difference(result, ranks))
+    return replace(verdict, detail=detail, remedy=remedy)
 
 
 def _verdict(verdict: str, result: Result, predicate: str) -> Verdict:

@@ -14,6 +14,7 @@ from rankguard._base.signals import is_interruption
 from rankguard._deep.broadcasts import check_broadcast
 from rankguard._deep.checkpoints import check_checkpoint
 from rankguard._deep.loop_order import LoopOrder
+from rankguard._deep.partial_evaluation import Evaluations
 from rankguard._deep.pending import PendingCalls
 from rankguard._deep.read_before_wait import check_earlier_calls, wire_outputs
 from rankguard._deep.reduced_twice import Sums
@@ -64,8 +65,10 @@ class DeepGuard:
         # Two threads may watch one Work. Neither may go on while the other still ends its checks.
         self._ending = threading.RLock()
         self._loops, self._sums = LoopOrder(), Sums()
+        self._evaluations = Evaluations(job)
         try:
             install_tripwire_hooks(self._patches)
+            self._evaluations.install(self._patches)
             replicated = Replicated()
             observe_from_local(self._patches, lambda dtensor: replicated.check(dtensor, job()))
             observe_saves(self._patches, lambda flat, group: check_checkpoint(flat, group, job()))
@@ -97,6 +100,8 @@ class DeepGuard:
         launch: Launch,
     ) -> None:
         """Start the checks on a call that is about to be launched."""
+        with log_internal_errors:
+            self._evaluations.call_starting(call, state)
         if not state.rules.checks_slots or inside_window() or capturing_anywhere(call.device_type):
             self.forget([state])  # We may not see this call end, and with it the earlier ones.
             return

@@ -45,12 +45,17 @@ def install_optimizer_hooks(patches: Patches, listener: TrainingListener) -> Non
     patches.on_undo(register_optimizer_step_post_hook(_hook(listener.step_ended)).remove)
 
 
+def is_in_outermost_step() -> bool:
+    """For a step's hook. False where one optimizer's step has called another's."""
+    # A count of our own would be left wrong by a step that raises.
+    return sum(frame.f_code is _STEP for frame in frames_from(sys._getframe(1))) <= 1
+
+
 def _hook(tell: Callable[[Any], None]) -> Callable[[Any, Any, Any], None]:
     @untraced
     def tell_if_outermost(optimizer: Any) -> None:
         with log_internal_errors:
-            # A count of our own would be left wrong by a step that raises.
-            if sum(frame.f_code is _STEP for frame in frames_from(sys._getframe(1))) <= 1:
+            if is_in_outermost_step():
                 tell(optimizer)
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:

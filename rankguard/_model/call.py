@@ -164,6 +164,11 @@ def tensors_of(parts: Parts) -> Sequence[torch.Tensor]:
     return parts[0].tensors if len(parts) == 1 else [t for chunks in parts for t in chunks.tensors]
 
 
+def inputs_of(tensors: LayOut | Sequence[torch.Tensor], size: int) -> Sequence[torch.Tensor]:
+    """From the layout of a call with slots, or from the tensors of any other call."""
+    return tensors_of(tensors(size, False)[1]) if callable(tensors) else tensors
+
+
 def span_of(tensor: torch.Tensor) -> Span:
     """The addresses from a tensor's first byte to just past its last."""
     start = tensor.data_ptr()

@@ -29,6 +29,7 @@ KINDS = (
     "same_batch",
     "epoch_not_set",
     "non_finite",
+    "partial_evaluation",
     "group_order",
     "mesh_order",
     "guard_inactive",
@@ -44,7 +45,9 @@ LOGGED_ONCE = frozenset(KINDS) - {
     "guard_inactive",
 }
 # What `rankguard compare` finds in a program's results.
-MISORDERED, PADDED = RESULT_KINDS = "misordered", "padded"
+MISORDERED, PADDED, REPEATED, SCALED = RESULT_KINDS = "misordered", "padded", "repeated", "scaled"
+# And with `--gradients`.
+WRONG_GRADIENT, MEAN_OF_MEANS = GRADIENT_KINDS = "wrong_gradient", "mean_of_means"
 
 
 @dataclass(frozen=True)

@@ -56,3 +56,5 @@ NO_TENSOR = "the forward pass is given no tensor that can be read"
 TOO_FEW_STEPS = "too few steps reduced their gradients"
 # Why neither were, in whole.
 NO_TRITON = "without Triton, a digest on the device would take too long"
+# Why an evaluation was not judged.
+MAY_BE_IN_A_FILE = "the rank wrote a file, which may hold its results"

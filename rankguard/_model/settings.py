@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from rankguard._model import notice
-from rankguard._model.finding import KINDS, RESULT_KINDS
+from rankguard._model.finding import GRADIENT_KINDS, KINDS, RESULT_KINDS
 from rankguard._model.site import Site
 from rankguard._model.syntax import (
     FALSE,
@@ -40,8 +40,11 @@ MAX_BATCH = 100_000
 OBSERVE_VARIABLE = "RANKGUARD_OBSERVE"
 # `rankguard compare` says here what to change in this run, if anything.
 COMPARE_VARIABLE = "RANKGUARD_COMPARE"
+# With `--gradients` it names a folder here instead, for this run's trial and readings.
+GRADIENTS_VARIABLE = "RANKGUARD_GRADIENTS"
+_FROM_COMMANDS = OBSERVE_VARIABLE, COMPARE_VARIABLE, GRADIENTS_VARIABLE
 
-_IGNORABLE = KINDS + notice.IGNORABLE + RESULT_KINDS
+_IGNORABLE = KINDS + notice.IGNORABLE + RESULT_KINDS + GRADIENT_KINDS
 # A second rule, where a space or a semicolon stands in place of the comma.
 _LATER_KIND = re.compile(rf"[^:\s][\s;]+({'|'.join(_IGNORABLE)})(?![^:\s;])", re.I)
 
@@ -192,7 +195,7 @@ def switched_off() -> bool:
 
 
 def unknown_variable_warnings() -> list[str]:
-    known = [*map(variable_for, SYNTAX | GATE_SYNTAX), OBSERVE_VARIABLE, COMPARE_VARIABLE]
+    known = [*map(variable_for, SYNTAX | GATE_SYNTAX), *_FROM_COMMANDS]
     return [
         f"{name} is not a setting and has no effect. Did you mean"
         f" {difflib.get_close_matches(name.upper(), known, 1, cutoff=0)[0]}?"

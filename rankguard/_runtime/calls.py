@@ -23,9 +23,10 @@ from rankguard._hooks.threads import is_from_a_lost_call
 from rankguard._hooks.work import raw_is_completed, raw_wait
 from rankguard._logging.internal_errors import log_internal_error, log_internal_errors, reason_for
 from rankguard._model import reasons
-from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut
+from rankguard._model.call import BARRIER, RECEIVE, SEND, Call, LayOut, inputs_of
 from rankguard._model.context import unguarded
 from rankguard._model.site import UNKNOWN_SITE, Site
+from rankguard._model.taps import call_taps
 from rankguard._record.group import GroupState
 from rankguard._record.implied import is_implied, succeeds, way_to_join
 from rankguard._record.in_flight import CallsInFlight, InFlight
@@ -258,6 +259,8 @@ class CallGuard:
             self.training.call_starting(call, state, tensors)
         if self.deep is not None:
             self.deep.watch(call, state, tensors, launch)
+        if call_taps:
+            _tap(call, state, tensors)
         if not job.has_called:
             job.first_call()
         job.timeline.call_starting(call, state)
@@ -339,6 +342,12 @@ class CallGuard:
             earlier.drop_outputs(reasons.NEVER_WAITED)
         elif succeeds(earlier, join):
             earlier.may_raise = on_complete(earlier, self.job, by_host)
+
+
+def _tap(call: Call, state: GroupState, tensors: LayOut | Sequence[torch.Tensor]) -> None:
+    with log_internal_errors, no_torch_modes():
+        for tap in call_taps:
+            tap(call, inputs_of(tensors, state.group.size))
 
 
 def _post(entry: InFlight, launch: Launch) -> None:

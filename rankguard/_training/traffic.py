@@ -19,7 +19,7 @@ from rankguard._model.call import (
     SEND,
     Call,
     LayOut,
-    tensors_of,
+    inputs_of,
 )
 from rankguard._model.site import Site
 from rankguard._record.group import GroupState
@@ -88,8 +88,7 @@ class Traffic:
             self.elements_sent += _elements_in([t for t in tensors if t.is_floating_point()])
         if pattern not in _REDUCTIONS or not self._awaits_step:
             return ()
-        inputs = tensors_of(tensors(state.group.size, False)[1]) if callable(tensors) else tensors
-        inputs = [each for each in inputs if each.is_floating_point()]
+        inputs = [each for each in inputs_of(tensors, state.group.size) if each.is_floating_point()]
         # A single number is far more often a loss or a metric, which may rightly be NaN.
         if (elements := _elements_in(inputs)) <= (0 if is_wrappers else 1):
             return ()

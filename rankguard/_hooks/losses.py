@@ -1,0 +1,28 @@
+"""Reads from autograd's graph how a loss comes down to one number."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+_ON_ONE_NUMBER = re.compile(r"(Add|Sub|Rsub|Mul|Div|Neg|ToCopy|Clone|View|Alias|_DDPSink)Backward")
+_MEAN = 1  # As a loss function's node keeps its `reduction`.
+
+
+def reductions_in(loss: Tensor) -> Iterator[Any]:
+    """The nodes that made the numbers which were then only added up and scaled."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if _ON_ONE_NUMBER.match(node.name()):
+                waiting += [earlier for earlier, _ in node.next_functions]
+            else:
+                yield node
+
+
+def is_mean(node: Any) -> bool:
+    return bool(node.name().startswith("Mean")) or getattr(node, "_saved_reduction", None) == _MEAN
