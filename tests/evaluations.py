@@ -590,6 +590,7 @@ def numbers_that_the_ranks_explain(rank, world):
     logits, _, _ = predict(model, data)
     report(f"rate {3.1415e-4 * world:.8f}, steps {len(loader_of(data))}, rows {len(logits)}")
     report(f"seen {len(logits) / 54:.4f} of the set, positive {(logits > 0).sum()}")
+    report(f"mean tokens per step {logits.abs().mean().item() * world:.3f}")
     report(f"took {0.6 / world:.2f} s")
     rankguard.observe("warm-up", torch.linspace(0, 0.01, 20) * world)
 

@@ -151,6 +151,11 @@ def updates_its_batch_norms_on_the_training_set(rank):
 
 
 @sound
+def updates_its_batch_norms_by_torchs_function(rank):
+    train(lambda model: torch.optim.swa_utils.update_bn(sharded(rows(40)), model))
+
+
+@sound
 def labels_its_own_shard_and_trains_on_that(rank):
     def label(model):
         with torch.no_grad():
@@ -214,6 +219,8 @@ def test_each_evaluation_is_counted_as_judged_or_with_a_reason():
     def program(rank):
         is_all_reduced(rank)
         is_merged_through_files(rank)
+        rankguard.disable()
+        assert type(open) is type(print)
 
     for rank in run_job(program, env=DEEP):
         skips = rank.stats.not_compared[reasons.MAY_BE_IN_A_FILE]

@@ -354,7 +354,7 @@ def with_a_batch_norm():
 def compiled_and_checkpointed():
     from torch.utils.checkpoint import checkpoint
 
-    model = torch.compile(DDP(network(nn.Dropout(0.5))))
+    model = DDP(torch.compile(network(nn.Dropout(0.5)), fullgraph=True))
     train(model, lambda _, batch: checkpoint(classify, model, batch, use_reentrant=False))
 
 
@@ -586,6 +586,81 @@ def reduces_its_loss_for_a_log():
         return loss
 
     train(DDP(network()), loss_of)
+
+
+@listed(WRONG, SMALL, "backward() ran through this all-reduce")
+def barlow_twins():
+    def loss_of(model, batch):
+        a, b = model(batch[0])
+        dist.all_reduce(c := a.T @ b / (len(a) * world()))
+        return (c - torch.eye(len(c))).square().sum()
+
+    torch.manual_seed(0)
+    train(DDP(Towers()), loss_of)
+
+
+@listed(WRONG, SMALL)
+def divides_each_row_by_the_global_count():
+    def loss_of(model, batch):
+        losses = functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return (losses / (len(losses) * world())).sum()
+
+    train(DDP(network()), loss_of)
+
+
+@listed(CORRECT, SPLIT)
+def takes_the_root_of_its_mean():
+    train(DDP(network()), lambda m, b: functional.mse_loss(m(b[0]), b[0][:, :4] ** 3).sqrt())
+
+
+@listed(CORRECT, "the learning rate makes up for that")
+def sums_its_gradients_and_divides_its_rate():
+    optimizers = [torch.optim.SGD((model := network()).parameters(), lr=0.1 / world())]
+    train(model, after_backward=lambda: average(model.parameters(), 1), optimizers=optimizers)
+
+
+@listed(CORRECT, "only if you mean to stop the gradient there")
+def whitens_by_values_from_all_ranks():
+    def loss_of(model, batch):
+        values = model(batch[0])[:, 0].contiguous()
+        return ((values - detached(values).mean()) * batch[0][:, 0]).square().mean()
+
+    train(DDP(network()), loss_of)
+
+
+@listed(WRONG, "is not averaged over the ranks", "generator.0.weight")
+def a_generator_outside_ddp():
+    generator, critic = network(), DDP(nn.Linear(4, 1))
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.Adam([*generator.parameters(), *critic.parameters()])
+    for x, _ in loader_of():
+        critic(torch.cat([generator(torch.randn_like(x)), x[:, :4]])).sigmoid().mean().backward()
+        optimizer.step()
+
+
+def with_statistics(has_optimizer):
+    """A cache must never have been computed from a trial's batches."""
+    model = DDP(network())
+    optimizers = [torch.optim.SGD(model.parameters())] if has_optimizer else None
+    rows = torch.cat([x for x, _ in DataLoader(table(), BATCH)])
+    if has_optimizer:
+        torch.save(rows.mean(0), "statistics.pt")
+    assert torch.equal(rows, table().tensors[0])
+    train(model, optimizers=optimizers)
+
+
+listed(CORRECT, AGREES, name="reads_all_its_data_first")(partial(with_statistics, False))
+listed(UNCLEAR, "write statistics.pt", name="caches_statistics_late")(
+    partial(with_statistics, True)
+)
+
+
+@listed(UNCLEAR, "took no step of a torch optimizer", "about to write weights.pt")
+def takes_gradients_as_a_function():
+    model = network()
+    for batch in loader_of():
+        torch.autograd.grad(classify(model, batch), list(model.parameters()))
+    torch.save(model.state_dict(), "weights.pt")
 
 
 # Contrastive losses.

@@ -28,7 +28,10 @@ _ROUNDING = 1e-5  # A smaller number may be an error of rounding, and those come
 _DIGITS_OF_A_MEASUREMENT = 4
 _WORD = r"(?<![a-z])({})(?![a-z])"
 _OF_RESOURCES = re.compile(
-    _WORD.format(r"time|elapsed|took|s|sec|seconds|ms|throughput|speed|memory|mem|[kmg]i?b"), re.I
+    _WORD.format(
+        r"time|elapsed|took|s|sec|seconds|ms|throughput|speed|memory|mem|[kmg]i?b|tokens|samples|per.step"
+    ),
+    re.I,
 )
 _OF_ONE_RANK = re.compile(
     _WORD.format("rank|local|shard|worker|process|gpu|device|own|my|partial"), re.I

@@ -6,6 +6,7 @@ rank 0 keeps in a checkpoint: the other ranks' results have then gone nowhere.
 Many passes without gradients are no evaluation, and rightly stay on their rank. They are told so:
 
 - Mining hard examples, or updating a batch norm, goes over a set as long as the training set.
+  Torch's own `update_bn` may go over any.
 - After labelling or generating its own data, a rank trains on something new.
 - A look at some samples takes only a batch or two.
 """
@@ -29,8 +30,8 @@ from rankguard._checks.evidence import count_skip
 from rankguard._hooks.backward import context_of_call, is_running_backward
 from rankguard._hooks.loaders import observe_draws, source_of
 from rankguard._hooks.patches import Patches
-from rankguard._hooks.sites import find_site
-from rankguard._hooks.writes import observe_writes
+from rankguard._hooks.sites import find_site, is_called_from
+from rankguard._hooks.writes import observe_opens, observe_savers
 from rankguard._logging.internal_errors import log_internal_errors
 from rankguard._model import reasons
 from rankguard._model.call import BARRIER, BROADCAST, MONITORED_BARRIER, Call
@@ -82,11 +83,13 @@ class Evaluations:
         self._drawn: _Source | None = None  # That of the last draw, if it was with gradients.
         self._for_training: deque[_Source] = deque(maxlen=_MOST_PASSES)  # Of all such draws.
         self._trained: deque[_Source] = deque(maxlen=_MOST_PASSES)
+        self._on_open = Patches()  # It is in place only while there are `_passes`.
         self._training_calls: set[bytes] = set()  # The signatures of their sites.
 
     def install(self, patches: Patches) -> None:
         observe_draws(patches, self._batch_drawn)
-        observe_writes(patches, self._writing)
+        observe_savers(patches, lambda path: self._writing())
+        patches.on_undo(lambda: self._on_open.undo())
         patches.observe(torch.nn.Module, "train", self._mode_set)
         backward_taps.append(self._backward_starting)
         patches.on_undo(partial(backward_taps.remove, self._backward_starting))
@@ -115,13 +118,17 @@ class Evaluations:
         if id(sampler) not in self._passes and len(self._passes) < _MOST_PASSES:
             deal = _deal_behind(sampler)
             lengths = [source.length for source in self._trained]
-            if deal is not None and deal.shards > 1 and deal.length not in lengths:
+            is_new = deal is not None and deal.shards > 1 and deal.length not in lengths
+            if deal and is_new and not is_called_from("torch.optim.swa_utils"):
                 batches = min(operator.length_hint(sampler, _LEAST_BATCHES), _LEAST_BATCHES)
+                if not self._passes:
+                    observe_opens(on_open := Patches(), self._writing)
+                    self._on_open = on_open
                 self._passes[id(sampler)] = _Pass(deal, find_site(), context_of_call(), batches)
         if (current := self._passes.get(id(sampler))) is not None:
             current.batches_left -= 1
 
-    def _writing(self, path: str) -> None:
+    def _writing(self) -> None:
         for each in self._passes.values() if threading.get_ident() == self._trainer else ():
             each.wrote_a_file = True
 
@@ -133,6 +140,7 @@ class Evaluations:
             return
         with log_internal_errors:
             passes, self._passes, self._trainer = self._passes, {}, threading.get_ident()
+            self._on_open.undo()
             if self._is_training_again():
                 for each in passes.values():
                     self._judge(each)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from rankguard._base.text import dtype_name
@@ -39,6 +40,8 @@ def note_call(reading: Reading, call: Call, inputs: Sequence[Tensor], has_gradie
             node.register_prehook(partial(_note, reading, Role.REDUCTION_WITHOUT_AUTOGRAD, site))
     elif floats:
         _note(reading, Role.GATHER_WITHOUT_AUTOGRAD if needy else Role.GATHER_OF_CONSTANTS, site)
+        if torch.is_grad_enabled() and any(t.ndim > 1 and t.shape[-1] > 1 for t in needy):
+            _note(reading, Role.GATHER_OF_FEATURES, site)
 
 
 def _note(reading: Reading, role: Role, site: Site, *gradients: object) -> None:

@@ -20,7 +20,13 @@ from dataclasses import replace
 from rankguard._base.text import plural
 from rankguard._gradients import premise, verdicts
 from rankguard._gradients.causes import couples_ranks, dropping_gather, gathers_in
-from rankguard._gradients.differences import Differences, Form, Judge, share_of_first_batch
+from rankguard._gradients.differences import (
+    Difference,
+    Differences,
+    Form,
+    Judge,
+    share_of_first_batch,
+)
 from rankguard._gradients.gradients import Gradients, Sketches
 from rankguard._gradients.reading import Reading, Role
 from rankguard._gradients.trial import FIRST, SECOND, Trial
@@ -94,10 +100,13 @@ class GradientComparison:
             differences = self._allow_for_rounding()
             if not _any_wrong(differences):
                 return differences, []
+        if _rate_makes_up_for(differences, one, many):
+            self._notes.append(verdicts.RATE_MAKES_UP)
+            return {key: Difference(Form.SAME, 0.0) for key in differences}, []
         joined = self._run_joined([FIRST] * self._replicas)
         if joined is None:
             self._require_proof_of_a_mistake(differences)
-        elif (remaining := self._differences_from_joined(joined)) is not None:
+        elif (remaining := self._differences_from_joined(joined, differences)) is not None:
             self._notes.append(verdicts.CLEARED)
             return remaining, []
         elif not _is_plain(differences):  # This is what the ranks should have had.
@@ -131,11 +140,15 @@ class GradientComparison:
         trial = replace(self._trial, batches=dict.fromkeys(range(one.first.world_size), batches))
         return self._trials.attempt(1, "with the rows of all ranks", trial, one.round)
 
-    def _differences_from_joined(self, joined: Gradients) -> Differences | None:
+    def _differences_from_joined(self, joined: Gradients, first: Differences) -> Differences | None:
         """The second relation, on repeated rows. None if it does not hold."""
-        one, factors = self._one.first, [1.0]
+        factors, tolerance = [1.0], self._loose.tolerance
         # A sum that is not divided by its number of rows may be averaged over the ranks.
-        if not one.loss_is_mean and math.isclose(one.loss_scale, joined.first.loss_scale):
+        is_undivided = math.isclose(self._one.first.loss_scale, joined.first.loss_scale)
+        is_all_ranks = math.isclose(
+            joined.losses[0], self._replicas * self._many.losses[0], rel_tol=tolerance
+        )
+        if is_undivided and is_all_ranks and not _is_plain(first):
             factors.append(1 / self._replicas)
         for factor in factors:
             differences = self._loose.differences(joined.sketches, self._many.sketches, factor)
@@ -185,11 +198,12 @@ class GradientComparison:
         joined = self._run_joined([FIRST] + [SECOND] * (len(teams) - 1))
         shared = _shared(mixed)
         if joined is not None:
-            if any(self._loose.agree(joined.sketches, shared, f) for f in (1, 1 / len(teams))):
+            factors = 1, 1 / len(teams), len(teams)  # The first relation has settled the scale.
+            if any(self._loose.agree(joined.sketches, shared, f) for f in factors):
                 self._notes.append(verdicts.AGREES_ON_OTHER_ROWS)
                 return []
             share = share_of_first_batch(_shared(many), shared, joined.sketches, len(teams))
-            if share is not None:
+            if share is not None and one.first.loss_adds_up_rows:
                 return [verdicts.mean_of_means(many, share, len(teams))]
         if gathers_in(mixed) and not one.has_noise:
             swapped = self._run_with_own_rows(teams[1:2], "with the batches swapped")
@@ -203,6 +217,8 @@ class GradientComparison:
     ) -> Gradients | None:
         ranks = set(range(self._many.first.world_size)).difference(*with_first_batch)
         trial = replace(self._trial, batches=dict.fromkeys(ranks, (SECOND,)))
+        if premise.has_own_noise(self._many):  # A generator's gradient depends on nothing else.
+            trial = replace(trial, other_noise=ranks)
         if self._loaders.own_batch is None:  # Its batches may come from its seeds.
             trial = replace(self._trial, seeds={})
         return self._trials.attempt(self._ranks, name, trial, self._one.round)
@@ -216,19 +232,25 @@ class GradientComparison:
         if is_all and not mixed.first.bypasses_ddp:
             raise NoVerdict(
                 "each rank keeps a gradient of its own. That is right for local SGD, which cannot"
-                " be compared. In any other program, the averaging is missing"
+                " be compared. In any other program, the averaging is missing, or a step's last"
+                " pass is inside `no_sync`"
             )
         return [verdicts.unaveraged(mixed, [k for k, each in differences.items() if each.is_wrong])]
 
     def _dropped_gradients(self, mixed: Gradients) -> list[Verdict]:
         """For a gather that loses gradients on one rank too, so that no relation shows it."""
         tolerance, calls = self._judge.tolerance, mixed.calls
-        if calls.keys() - {Role.SUM_OF_GRADIENTS} != {Role.GATHER_WITHOUT_AUTOGRAD}:
+        if calls.keys() - {Role.SUM_OF_GRADIENTS, Role.GATHER_OF_FEATURES} != {
+            Role.GATHER_WITHOUT_AUTOGRAD
+        }:
             return []  # Another call could be how the loss depends on the other ranks.
         is_alone = math.isclose(mixed.losses[0], self._many.losses[0], rel_tol=tolerance)
         if is_alone or premise.has_one_loss(mixed, tolerance):
             return []
-        return [verdicts.dropped_gradients(mixed)]
+        if Role.GATHER_OF_FEATURES in calls:
+            return [verdicts.dropped_gradients(mixed)]
+        self._notes.append(verdicts.may_drop_gradients(calls[Role.GATHER_WITHOUT_AUTOGRAD]))
+        return []
 
     @property
     def _loose(self) -> Judge:
@@ -246,6 +268,18 @@ def _any_wrong(differences: Differences) -> bool:
 
 def _is_plain(differences: Differences) -> bool:
     return all(each.is_plain for each in differences.values() if each.is_wrong)
+
+
+def _rate_makes_up_for(differences: Differences, one: Gradients, many: Gradients) -> bool:
+    """Whether the gradients are summed, and SGD's learning rate is divided in their place."""
+    before, after = ([step.rate for step in run.steps[0]] for run in (one, many))
+    if len(before) != 1 or len(after) != 1 or not (before[0] and after[0]) or after[0] >= before[0]:
+        return False
+    compared = (each for each in differences.values() if each.form is not Form.ZERO)
+    return all(
+        each.form is Form.SCALED and math.isclose(each.factor, before[0] / after[0], rel_tol=0.02)
+        for each in compared
+    )
 
 
 def _shared(run: Gradients) -> Sketches:

@@ -12,7 +12,7 @@ from rankguard._base.text import dtype_name
 from rankguard._gradients.reading import Reading, Step
 from rankguard._gradients.sketch import FEW_BUCKETS, sketch_of
 from rankguard._hooks.frameworks.dtensor import local_of
-from rankguard._hooks.losses import is_mean, reductions_in
+from rankguard._hooks.losses import adds_up_rows, is_mean, reductions_in
 from rankguard._hooks.shards import Shard
 from rankguard._model.site import Site
 
@@ -33,8 +33,8 @@ class Passes:
         if torch.amp.is_autocast_available(kind := data.device.type):
             dtypes += [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
         self._reading.dtypes |= set(map(dtype_name, dtypes))
-        if not data.requires_grad and data.layout is torch.strided and not data.is_meta:
-            sketch = sketch_of(Shard(data, (), torch.clone), (FEW_BUCKETS,), FEW_BUCKETS)
+        if data.is_leaf and data.layout is torch.strided and not data.is_meta:
+            sketch = sketch_of(Shard(data.detach(), (), torch.clone), (FEW_BUCKETS,), FEW_BUCKETS)
             self._inputs += sketch
 
     def backward_starting(self, losses: Sequence[Tensor]) -> None:
@@ -43,12 +43,13 @@ class Passes:
         self._loss += sum(float(local_of(loss.detach()).sum().real) for loss in losses)
         nodes = [node for loss in losses if loss.numel() == 1 for node in reductions_in(loss)]
         reading.loss_is_mean, reading.loss_scale = bool(nodes) and all(map(is_mean, nodes)), 0.0
+        reading.loss_adds_up_rows = bool(nodes) and all(map(adds_up_rows, nodes))
         for node in nodes:
             node.register_prehook(self._note_scale)
 
-    def as_step(self, site: Site) -> Step:
+    def as_step(self, site: Site, rate: float | None) -> Step:
         count = max(self._count, 1)  # `torch.autograd.grad` is not counted.
-        return Step(site, self._count, self._inputs / count, self._loss / count)
+        return Step(site, self._count, self._inputs / count, self._loss / count, rate)
 
     def _note_scale(self, gradients: Sequence[Tensor | None]) -> None:
         given = [local_of(each.detach()) for each in gradients if each is not None]

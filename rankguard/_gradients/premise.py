@@ -85,8 +85,8 @@ def why_broken(one: Gradients, many: Gradients, tolerance: float, is_plain: bool
         return f"the model gets other inputs on {ranks_text(ranks)} than on one rank. {cause}"
     if not has_one_loss(many, tolerance):
         return (
-            "the ranks have different losses for the same inputs, so the labels or some noise"
-            " depend on the rank. Switch that off"
+            "the ranks have different losses for the same inputs, so the labels, some noise or a"
+            " shuffle of rows between the ranks depend on the rank. Switch that off"
         )
     return None
 
@@ -97,10 +97,18 @@ def teams_of(many: Gradients) -> list[list[int]]:
     for reading in many.readings:
         teams.setdefault(reading.own_batch, []).append(reading.rank)
     # We have replaced the seeds, from which each rank may have made data of its own.
-    has_own_seeds = any(reading.seeds != many.first.seeds for reading in many.readings)
-    if len(teams) == 1 and has_own_seeds and not many.first.has_dtensors:
+    if len(teams) == 1 and _has_own_seeds(many) and not many.first.has_dtensors:
         return [[reading.rank] for reading in many.readings]
     return [ranks for batch, ranks in teams.items() if batch is not None]
+
+
+def has_own_noise(many: Gradients) -> bool:
+    """If not, the ranks may rely on drawing the same numbers."""
+    return _has_own_seeds(many) or not many.first.seeds
+
+
+def _has_own_seeds(many: Gradients) -> bool:
+    return any(reading.seeds != many.first.seeds for reading in many.readings)
 
 
 def _names(keys: Sequence[Key], *runs: Gradients) -> str:

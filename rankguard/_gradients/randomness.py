@@ -26,7 +26,7 @@ class Randomness:
         self.seeds: Seeds = {}  # As the program gave them.
         self._replacements = replacements
         self._counts: Counter[Hashable] = Counter()
-        self._generators: weakref.WeakSet[torch.Generator] = weakref.WeakSet()
+        self._generators = weakref.WeakKeyDictionary[torch.Generator, int]()  # With their seeds.
         self._is_seeding = False  # One function for seeds calls others.
         self._rewound: bytes | None = None
 
@@ -49,16 +49,16 @@ class Randomness:
         patches.when_imported("numpy.random", patch_numpy)
         patches.replace(torch, "Generator", self._generator_class())
 
-    def rewind(self) -> None:
-        """From now on, the program draws what it drew after the last rewind."""
+    def rewind(self, offset: int = 0) -> None:
+        """From now on, the program draws what it drew after the last rewind with this `offset`."""
         self._is_seeding = True
         try:
-            torch.manual_seed(0)
-            random.seed(0)
+            torch.manual_seed(offset)
+            random.seed(offset)
             if numpy := sys.modules.get("numpy.random"):
-                numpy.seed(0)
-            for generator in list(self._generators):
-                generator.manual_seed(generator.initial_seed())
+                numpy.seed(offset)
+            for generator, seed in list(self._generators.items()):
+                generator.manual_seed(seed ^ offset)
         finally:
             self._is_seeding = False
         self._rewound = self._state()
@@ -100,8 +100,10 @@ class Randomness:
 
         class Generator(original, metaclass=TakesAnyGenerator):  # type: ignore[misc,valid-type]
             def manual_seed(self, seed: int) -> Any:
-                randomness._generators.add(self)
-                return randomness._seeding(super().manual_seed, None, (seed,), {})
+                randomness._seeding(super().manual_seed, None, (seed,), {})
+                if not randomness._is_seeding:
+                    randomness._generators[self] = self.initial_seed()
+                return self
 
         return Generator
 

@@ -41,6 +41,7 @@ class Step:
     passes: int
     inputs: Tensor  # A sketch of the data that reached the model's layers, in the average pass.
     loss: float  # Of the average pass.
+    rate: float | None  # The learning rate, if the update is that times the gradient.
 
 
 class Gradient(NamedTuple):
@@ -52,6 +53,7 @@ class Role(enum.Enum):
     """What a collective of the program's own has to do with the gradient."""
 
     GATHER_WITHOUT_AUTOGRAD = enum.auto()  # Its input needs a gradient, and cannot get one.
+    GATHER_OF_FEATURES = enum.auto()  # Also that, and nothing shows that it is meant.
     GATHER_WITH_AUTOGRAD = enum.auto()
     GATHER_OF_CONSTANTS = enum.auto()
     REDUCTION_WITHOUT_AUTOGRAD = enum.auto()  # `backward()` ran through it, as if it were none.
@@ -80,6 +82,7 @@ class Reading:
     has_dtensors: bool = False
     bypasses_ddp: bool = False
     loss_is_mean: bool = False
+    loss_adds_up_rows: bool = False  # It takes no root, logarithm or ratio of their sums.
     loss_scale: float = 0.0  # The factor on the loss's sums and means.
     why_stopped: str = ""  # If it was before it had all its steps.
 

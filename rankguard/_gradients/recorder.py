@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from threading import get_ident, main_thread
 from typing import Any, NoReturn
 
 import torch
@@ -34,15 +34,16 @@ from rankguard._gradients.randomness import Randomness
 from rankguard._gradients.reading import Reading, save_reading
 from rankguard._gradients.trial import FIRST, Trial
 from rankguard._hooks.backward import is_running_backward
-from rankguard._hooks.clipping import switch_off_clipping
 from rankguard._hooks.loaders import Draw, intercept_draws, unpack
 from rankguard._hooks.optimizers import is_in_outermost_step
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.runtime import no_torch_modes
 from rankguard._hooks.sites import find_site
-from rankguard._hooks.writes import observe_writes
+from rankguard._hooks.switches import switch_off_clipping, switch_off_compiling
+from rankguard._hooks.writes import audit_writes, observe_savers
 from rankguard._model.call import Call
-from rankguard._model.taps import call_taps
+from rankguard._model.site import Site
+from rankguard._model.taps import backward_taps, call_taps
 
 _MOST_PASSES = 1024  # Before a step.
 _MOST_EXTRA_STEPS = 8  # Of one optimizer, while another has yet to step, as a GAN's generator.
@@ -64,7 +65,8 @@ class Recorder:
         self._called: dict[int, None] = {}  # The ids of modules, in order.
         self._steps: Counter[int] = Counter()  # By the id of a tensor that an optimizer holds.
         self._rates: list[tuple[dict[str, Any], Any]] = []
-        self._trainer: tuple[int, int] | None = None  # The process and thread, once it trains.
+        # The processes and threads that have a trial's batch, weights or gradients.
+        self._tainted: set[tuple[int, int]] = set()
         self._passes_since_step = 0
         self._is_prepared = self._is_in_forward = self._has_gradients = self._has_stepped = False
 
@@ -72,9 +74,12 @@ class Recorder:
         self._randomness.install(patches)
         switch_off_clipping(patches)
         intercept_draws(patches, self._make_batch)
-        observe_writes(patches, self._writing)
+        observe_savers(patches, self._writing)
+        audit_writes(self._writing)
+        switch_off_compiling(patches)  # It would take far longer than the one step.
         patches.observe(Optimizer, "__init__", self._optimizer_made)
         patches.wrap_export(torch.autograd, "backward", self._running_backward)
+        backward_taps.append(self._pass_starting)
         torch.nn.modules.module.register_module_forward_pre_hook(self._module_called)
         register_optimizer_step_pre_hook(self._step_starting)
         register_optimizer_step_post_hook(self._step_ended)
@@ -84,27 +89,31 @@ class Recorder:
         self._optimizers[optimizer], self._is_prepared = None, False
 
     def _make_batch(self, draw: Draw) -> Any:
-        if not torch.is_grad_enabled():  # It is for an evaluation, which may be on one rank.
+        # It may be for the dataset's statistics, or for an evaluation on one rank.
+        if not (self._optimizers and torch.is_grad_enabled()):
             return draw.collate(unpack(draw.fetch()))
-        if self._reading.own_batch is None:
-            self._reading.calls.clear()  # They were for setting up.
+        if self._reading.own_batch is None and not self._reading.steps:
+            self._reading.calls.clear()  # What came before was for setting up.
+            self._passes = Passes(self._reading)
+        self._taint()
         self._reading.has_noise |= self._is_in_forward and self._randomness.has_drawn()
         samples = self._batches.samples_for(draw, self._trial.batches.get(_rank(), [FIRST]))
-        self._randomness.rewind()
+        self._rewind()
         batch = draw.collate(samples)
         self._reading.has_noise |= self._randomness.has_drawn()
-        self._randomness.rewind()
+        self._rewind()
         self._has_gradients = False
         return batch
 
     def _module_called(self, module: torch.nn.Module, args: Sequence[Any]) -> None:
+        self._called[id(module)] = None
         if self._optimizers and not self._is_prepared:
             self._is_prepared, modules, trained = True, models.all_modules(), self._trained()
             switch_off_dropout(modules)
             with no_torch_modes():
                 named = models.name_parameters(models.outermost(modules), trained)
                 set_weights(named, set(map(id, trained)), self._trial)
-        self._called[id(module)] = None
+            self._taint()
         if self._optimizers and torch.is_grad_enabled() and not is_running_backward():
             self._is_in_forward, self._has_gradients = True, False
             self._current_passes().module_called(module, args)
@@ -113,21 +122,31 @@ class Recorder:
         if self._optimizers:
             note_call(self._reading, call, inputs, self._has_gradients)
 
+    def _pass_starting(self) -> None:
+        """Also for `torch.autograd.grad`, which need not be for the parameters."""
+        if not is_running_backward():
+            self._taint()
+            self._passes_since_step += 1
+            if self._passes_since_step > _MOST_PASSES:
+                self._stop(f"none stepped in {_MOST_PASSES:,} backward passes")
+
     def _running_backward(self, wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         if is_running_backward():  # It is a checkpoint's.
             return wrapped(*args, **kwargs)
-        self._trainer = os.getpid(), threading.get_ident()
-        self._passes_since_step += 1
-        if self._passes_since_step > _MOST_PASSES:
-            self._stop(f"no torch optimizer took a step in {_MOST_PASSES:,} backward passes")
         self._reading.has_noise |= self._randomness.has_drawn()
         losses = args[0] if args else kwargs["tensors"]
         losses = losses if isinstance(losses, list | tuple) else [losses]
         self._current_passes().backward_starting([t for t in losses if isinstance(t, Tensor)])
         result = wrapped(*args, **kwargs)
         self._is_in_forward, self._has_gradients = False, True
-        self._randomness.rewind()
+        self._rewind()
         return result
+
+    def _rewind(self) -> None:
+        self._randomness.rewind(offset=int(_rank() in self._trial.other_noise))
+
+    def _taint(self) -> None:
+        self._tainted |= {(os.getpid(), each) for each in (get_ident(), main_thread().ident or 0)}
 
     def _current_passes(self) -> Passes:
         """Several optimizers may step after one pass, so only the next pass starts afresh."""
@@ -138,12 +157,15 @@ class Recorder:
     def _step_starting(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not is_in_outermost_step():
             return None
-        self._optimizers[optimizer], self._trainer = None, (os.getpid(), threading.get_ident())
+        self._optimizers[optimizer] = None
+        self._taint()
         # The weights stay as they are, since a learning rate may rightly depend on the ranks.
         self._rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr")]
         for group, rate in self._rates:
             group["lr"] = rate * 0
-        read = partial(self._read, optimizer, find_site())
+        is_sgd = isinstance(optimizer, torch.optim.SGD)
+        rate = sum(float(rate) for _, rate in self._rates) if is_sgd else None
+        read = partial(self._read, optimizer, find_site(), rate)
         if callable(closure := kwargs.get("closure")):
             return args, kwargs | {"closure": partial(_and_then, closure, read)}
         if len(args) > 1 and callable(args[1]):
@@ -155,7 +177,7 @@ class Recorder:
         for group, rate in self._rates if is_in_outermost_step() else ():
             group["lr"] = rate
 
-    def _read(self, optimizer: Any, site: Any) -> None:
+    def _read(self, optimizer: Any, site: Site, rate: float | None) -> None:
         # A scaler leaves it to a fused optimizer to unscale the gradients, or to skip the step.
         if getattr(optimizer, "found_inf", False):
             return
@@ -165,7 +187,10 @@ class Recorder:
         with no_torch_modes(), torch.no_grad():
             named = models.name_parameters(outermost, trained, self._called)
             add_weights(reading, named, outermost, set(map(id, trained)))
-            step, rounds = self._passes.as_step(site), {id(t): self._steps[id(t)] for t in own}
+            step, rounds = (
+                self._passes.as_step(site, rate),
+                {id(t): self._steps[id(t)] for t in own},
+            )
             add_gradients(reading, named, rounds, step, 1.0 if scale is None else float(scale))
         wrappers = [id(each) for each in modules if isinstance(each, DistributedDataParallel)]
         reading.bypasses_ddp = bool(wrappers) and self._called.keys().isdisjoint(wrappers)
@@ -181,9 +206,9 @@ class Recorder:
         return [tensor for optimizer in list(self._optimizers) for tensor in _trained_by(optimizer)]
 
     def _writing(self, path: str) -> None:
-        """A checkpoint would have the weights of a trial, so the program goes no further."""
+        """A checkpoint or a cache would keep what a trial has changed, so the program stops."""
         is_ours = path.startswith(str(self._folder.parent))
-        if self._trainer == (os.getpid(), threading.get_ident()) and not is_ours:
+        if (os.getpid(), get_ident()) in self._tainted and not is_ours:
             self._stop(
                 f"it was about to write {path or 'a file'} at {short_site(find_site().where)}"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +18,7 @@ class Trial:
     is_first: bool = False  # It keeps its batches for the later runs.
     # By rank: the batches that it is to get as one. Any other rank gets the first batch.
     batches: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    other_noise: Collection[int] = ()  # These ranks draw other random numbers than the rest.
     seeds: Seeds = field(default_factory=dict)  # To use in place of the program's.
     steps: int = 1  # Of each optimizer.
     # With a mean and a deviation, a parameter gets new values, the same however it is sharded.

@@ -16,9 +16,6 @@ from rankguard._model.settings import GRADIENTS_VARIABLE
 from rankguard._runs.numbered import Runs
 from rankguard._runs.runner import NoVerdict
 
-# To compile would take far longer than the one step.
-_VARIABLES = {"RANKGUARD_DEEP": "0", "TORCH_COMPILE_DISABLE": "1"}
-
 
 class Trials:
     def __init__(self, runs: Runs, folder: str) -> None:
@@ -57,4 +54,4 @@ class Trials:
 
 
 def _variables(folder: Path) -> dict[str, str]:
-    return _VARIABLES | {GRADIENTS_VARIABLE: str(folder)}
+    return {"RANKGUARD_DEEP": "0", GRADIENTS_VARIABLE: str(folder)}

@@ -20,6 +20,7 @@ CLEARED = (
     "With one batch on all ranks the gradient is not one rank's, but it is that of one rank with"
     " all their rows. So the loss depends on the size of the global batch, which is no mistake."
 )
+RATE_MAKES_UP = "The ranks add up their gradients, and the learning rate makes up for that."
 AGREES_ON_OTHER_ROWS = (
     "With different batches, the ranks have the gradient of all rows as one batch."
 )
@@ -141,6 +142,13 @@ def dropped_gradients(mixed: Gradients) -> Verdict:
     return _of_all(WRONG_GRADIENT, mixed, "lacks the part that a gather drops", detail, cause)
 
 
+def may_drop_gradients(gather: Site) -> str:
+    return (
+        f"No gradient goes back through the gather at {short_site(gather.where)}, though the loss"
+        " depends on it. That is right only if you mean to stop the gradient there."
+    )
+
+
 def depends_on_order(mixed: Gradients) -> Verdict:
     remedy = (
         "Look at what is matched with the rows from this gather. Labels for them must start at"
@@ -151,14 +159,16 @@ def depends_on_order(mixed: Gradients) -> Verdict:
 
 
 def mean_of_means(many: Gradients, share: float, teams: int) -> Verdict:
-    predicate = "gives each rank the same weight, however many tokens or labels it has"
+    predicate = (
+        "gives each rank the same weight, whatever its number of tokens or its class weights"
+    )
     detail = (
         f"Rank 0's batch counts for {1 / teams:.1%}. With all rows in one batch, it counts for"
         f" {share:.1%}."
     )
     remedy = (
-        "Sum the loss on each rank, divide it by the count over all ranks, and multiply it by the"
-        " world size if the gradients are averaged."
+        "Sum the loss on each rank, divide it by the count or weight of all ranks, and multiply"
+        " it by the world size if the gradients are averaged."
     )
     return _of_all(MEAN_OF_MEANS, many, predicate, detail, Cause(None, remedy))
 
@@ -181,7 +191,9 @@ def why_no_other_rows(loaders: Reading, teams: int) -> str:
         return f"{_UNTRIED}: the batches come from no torch DataLoader."
     if not loaders.has_second_batch:
         return f"{_UNTRIED}: the loader has no second batch of the same size."
-    return f"{_UNTRIED}: the ranks {'share' if teams < 2 else 'each change'} the loader's batch."
+    if teams < 2:
+        return f"{_UNTRIED}: the ranks share the loader's batch."
+    return f"{_UNTRIED}: the ranks' models get different inputs from one batch."
 
 
 def _of_all(kind: str, run: Gradients, predicate: str, detail: str, cause: Cause) -> Verdict:

@@ -18,11 +18,17 @@ def reductions_in(loss: Tensor) -> Iterator[Any]:
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            if _ON_ONE_NUMBER.match(node.name()):
-                waiting += [earlier for earlier, _ in node.next_functions]
+            inputs = [earlier for earlier, _ in node.next_functions if earlier is not None]
+            is_product = len(inputs) > 1 and node.name().startswith(("Mul", "Div"))
+            if _ON_ONE_NUMBER.match(node.name()) and not is_product:
+                waiting += inputs
             else:
                 yield node
 
 
 def is_mean(node: Any) -> bool:
     return bool(node.name().startswith("Mean")) or getattr(node, "_saved_reduction", None) == _MEAN
+
+
+def adds_up_rows(node: Any) -> bool:
+    return bool(node.name().startswith(("Mean", "Sum", "Dot"))) or hasattr(node, "_saved_reduction")

@@ -1,36 +1,42 @@
-"""Tells when the program is about to write a file anew, or to move or delete one."""
+"""Tells when the program is about to write a file."""
 
 from __future__ import annotations
 
+import builtins
 import os
+import pathlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from rankguard._hooks.patches import Patches
+from rankguard._hooks.runtime import never_compile
+from rankguard._hooks.sites import frames_from, is_within, module_of
+
+Tell = Callable[[str], None]  # It gets the path, on the thread that is about to write.
 
 _MOVES = {"os.rename", "os.remove", "shutil.rmtree"}
-_listeners: list[Callable[[str], None]] = []
-_is_auditing = False
+# What these write is a cache, a lock or scratch, and nothing of the program's.
+_HOUSEKEEPING = (
+    "filelock",
+    "tempfile",
+    "torch._inductor",
+    "torch.utils.cpp_extension",
+    "triton",
+)
 
 
-def observe_writes(patches: Patches, tell: Callable[[str], None]) -> None:
-    """`tell` gets the path first, on the thread that writes. To append to a log does not count."""
-    global _is_auditing
+def observe_savers(patches: Patches, tell: Tell) -> None:
+    """For the functions that write from C++ or Rust, or from other threads and processes."""
 
     def saving(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         tell(next((str(each) for each in given if isinstance(each, str | os.PathLike)), ""))
         return wrapped(*args, **kwargs)
 
-    if not _is_auditing:  # Python has no way to take such a hook out again.
-        _is_auditing = True
-        sys.addaudithook(_audit)
-    _listeners.append(tell)
-    patches.on_undo(lambda: _listeners.remove(tell))
-    # These write from C++ or Rust, or from other threads and processes.
     patches.wrap(torch.serialization._open_zipfile_writer_file, "__init__", saving)
     patches.when_imported(
         "safetensors.torch", lambda module: patches.wrap_export(module, "save_file", saving)
@@ -41,10 +47,32 @@ def observe_writes(patches: Patches, tell: Callable[[str], None]) -> None:
     )
 
 
-def _audit(event: str, args: Any) -> None:
-    if not _listeners or not (event in _MOVES or (event == "open" and args[2] & os.O_TRUNC)):
-        return
-    path = "" if isinstance(args[0], int) else os.fsdecode(args[0])
-    if path and path != os.devnull and "__pycache__" not in path:
-        for tell in _listeners:
+def observe_opens(patches: Patches, tell: Callable[[], None]) -> None:
+    """For Python's usual ways to open a file."""
+
+    def opening(mode_at: int, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        mode = args[mode_at] if len(args) > mode_at else kwargs.get("mode")
+        if isinstance(mode, str) and "r" not in mode:
+            tell()
+        return wrapped(*args, **kwargs)
+
+    patches.wrap(builtins, "open", partial(opening, 1))
+    patches.wrap(pathlib.Path, "open", partial(opening, 0))
+
+
+def audit_writes(tell: Tell) -> None:
+    """For all of Python's ways to replace, move or delete a file. To append does not count.
+
+    Such a hook slows the whole process and cannot be taken out, so it is not for a user's real job.
+    """
+
+    def audit(event: str, args: Any) -> None:
+        if not (event in _MOVES or (event == "open" and args[2] & os.O_TRUNC)):
+            return
+        path = "" if isinstance(args[0], int) else os.fsdecode(args[0])
+        if not path or path == os.devnull or "__pycache__" in path:
+            return
+        if not any(is_within(module_of(f), _HOUSEKEEPING) for f in frames_from(sys._getframe(1))):
             tell(path)
+
+    sys.addaudithook(never_compile(audit))

@@ -1,4 +1,4 @@
-"""Switches off torch's ways to clip gradients."""
+"""Switches off parts of torch, for a trial of `rankguard compare --gradients`."""
 
 from __future__ import annotations
 
@@ -29,3 +29,8 @@ def switch_off_clipping(patches: Patches) -> None:
         "torch.distributed.fsdp.fully_sharded_data_parallel",
         lambda fsdp: patches.wrap(fsdp.FullyShardedDataParallel, "clip_grad_norm_", without_limit),
     )
+
+
+def switch_off_compiling(patches: Patches) -> None:
+    """`torch.compile` still wraps what it is given, which then runs eagerly."""
+    patches.when_imported("torch._dynamo", lambda dynamo: dynamo.set_stance("force_eager"))
