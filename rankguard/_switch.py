@@ -22,6 +22,7 @@ from rankguard._base.exit import (
 from rankguard._base.startup import when_imported
 from rankguard._logging import log
 from rankguard._logging.internal_errors import log_internal_errors
+from rankguard._logging.log_context import load_structlog
 from rankguard._model.finding import Finding
 from rankguard._model.settings import (
     COMPARE_VARIABLE,
@@ -196,6 +197,7 @@ def _install() -> None:
         from rankguard._runtime.calls import CallGuard
         from rankguard._runtime.lifecycle import Lifecycle
 
+        load_structlog()
         calls = CallGuard()
         lifecycle = Lifecycle(calls, _before_job)
         _lifecycle, _patches = lifecycle, install_hooks(calls, lifecycle, calls.training)

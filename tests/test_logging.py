@@ -15,7 +15,7 @@ import torch
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import RAISE, destroy, run_job, write_program
+from tests.jobs import RAISE, destroy, log_of, run_job, write_program
 from tests.routes import payload
 
 
@@ -123,9 +123,9 @@ def test_a_label_stays_text():
         with rankguard.label(f"\x1b[2J%s{{}}\n{rank}"):
             routes.flat(payload(rank))
 
-    stderr = run_job(program)[0].stderr
-    assert "\x1b" not in stderr
-    assert r"rank 1 has label '\x1b[2J%s{}\n1'" in stderr
+    log = log_of(run_job(program))  # Either rank may be the one that speaks.
+    assert "\x1b" not in log
+    assert any(rf"rank {rank} has label '\x1b[2J%s{{}}\n{rank}'" in log for rank in range(2)), log
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import logging
 import sys
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 from rankguard._base.signals import is_interruption
 from rankguard._base.text import indented, printable
 from rankguard._base.threads import passed_over_by_joins
-from rankguard._logging.log_context import in_log_context
+from rankguard._logging.log_context import in_log_context, load_structlog
 from rankguard._model.finding import Finding, origin_lines
 from rankguard._model.notice import Notice
 
@@ -94,7 +93,7 @@ def _render(level: str, entry: dict[str, Any]) -> str:
     fields = {"logger": "rankguard", "level": level, **entry}
     if found := fields.pop("finding", None):
         fields |= dataclasses.asdict(found)
-    return json.dumps(fields)
+    return str(load_structlog().processors.JSONRenderer()(_logger, level, fields))
 
 
 def _write(line: str) -> None:

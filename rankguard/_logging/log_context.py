@@ -9,15 +9,17 @@ from __future__ import annotations
 import datetime
 import decimal
 import enum
+import importlib
 import itertools
 import json
 import math
 import numbers
 import pathlib
-import sys
 import uuid
 from collections.abc import Callable, Mapping
 from contextvars import Context, copy_context
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 from rankguard._base.signals import is_interruption
@@ -27,7 +29,6 @@ _MOST_ITEMS = 16  # In one variable, however they are nested.
 _LONGEST_TEXT = 200
 _MOST_CHARACTERS = 2000
 _CUT = "..."
-_STRUCTLOG = "structlog.contextvars"
 _SCALARS = {str, int, float, bool, type(None)}
 _WORDS = pathlib.PurePath, uuid.UUID, datetime.date, datetime.timedelta, decimal.Decimal
 
@@ -48,8 +49,9 @@ def current_step() -> int | None:
 def copy_log_context(outer: Context | None = None) -> str:
     """The step, and this thread's variables over those in `outer`."""
     global _last
-    if _STRUCTLOG not in sys.modules or (read := _from_structlog("get_contextvars")) is None:
+    if outer is None and not copy_context():  # No variable of any kind is set.
         return _step
+    read = load_structlog().contextvars.get_contextvars
     variables = read() if outer is None else outer.copy().run(read) | read()
     if not variables:
         return _step
@@ -71,20 +73,20 @@ def in_log_context(
     variables: Mapping[str, object], function: Callable[..., object], *args: object
 ) -> None:
     """Call it with these variables bound and no others, for the host's processors."""
-    context = copy_context()
-    clear, bind = _from_structlog("clear_contextvars"), _from_structlog("bind_contextvars")
-    if clear and bind:
-        context.run(clear)
-        context.run(bind, **variables)
+    context, structlog = copy_context(), load_structlog()
+    context.run(structlog.contextvars.clear_contextvars)
+    context.run(structlog.contextvars.bind_contextvars, **variables)
     context.run(function, *args)
 
 
-def _from_structlog(name: str) -> Any:
-    """None if the program has not imported structlog, and so has bound nothing.
+@cache
+def load_structlog() -> ModuleType:
+    """The guard calls this when it hooks torch.
 
-    We never import it: that would delay an alert, and hang a worker that is forked meanwhile.
+    Any sooner, and every process that inherits `RANKGUARD=1` would pay for the import. Any later,
+    and it could delay an alert, or hang a worker that is forked meanwhile.
     """
-    return getattr(sys.modules.get(_STRUCTLOG), name, None)
+    return importlib.import_module("structlog")
 
 
 def _encode(variables: Mapping[str, object]) -> str:
