@@ -150,7 +150,9 @@ def test_order_matters_holds_from_the_launch_and_the_summary_says_why():
 
     rank = run_job(program, env=FUZZ)[0]
     assert rank.value == ((0, 1), (1, 0))
-    assert "1 permuted, 2 left alone (1 inside order_matters; 1 all payloads equal)" in rank.stderr
+    assert (
+        "1 permuted, 2 left alone (inside order_matters: 1; all payloads equal: 1)" in rank.stderr
+    )
 
 
 def test_fuzz_does_not_hide_a_real_misorder():

@@ -42,7 +42,7 @@ def test_a_job_with_a_finding_does_not_say_that_its_ranks_agreed():
     assert last_line.startswith(
         "rankguard: found replica_mismatch x 1 on rank 0 of 2. The ranks co"
     )
-    assert re.search(r"Not checked: \d+ comparisons of weights \(\d+ they were already", last_line)
+    assert re.search(r"Not checked: \d+ comparisons of weights \(they were already", last_line)
     assert "agreed" not in last_line
 
 

@@ -24,6 +24,7 @@ from tests.routes import payload
 
 RANKGUARD = sys.executable, "-m", "rankguard"
 VERSION_1 = ROOT / "tests" / "data" / "report-v1"
+RELEASE_2 = ROOT / "tests" / "data" / "report-0.2.0"
 
 
 def misordered_job(rank):
@@ -67,7 +68,7 @@ def test_a_report_merges_findings_and_coverage(folder, report):
         "  12 times on ranks 0-3 (",
         "    slot        0 1 2 3\n    holds rank  0 3 1 2\n                  ^ ^ ^\n",
         "RANKGUARD_ACTION=repair",
-        "gather: 1 verified (1 with equal payloads), 3 not verified (3 only the root can check)",
+        "gather: 1 verified (1 with equal payloads), 3 not verified (only the root can check)",
         "rankguard: 1 error, 0 warnings; 13 calls verified, 3 not verified, in 4 processes\n",
     ):
         assert expected in text
@@ -85,6 +86,21 @@ def test_files_of_format_1_open_whole(report):
     assert (status, merged["verified"], merged["damaged"]) == (1, 10, {})
     found = [(f["kind"], f["ranks"], f["count"]) for f in merged["findings"]]
     assert found == [("order_mismatch", [0, 1, 2], 9), ("group_order", [0, 2], 2)]
+
+
+def test_files_of_release_0_2_0_open_whole(report, tmp_path):
+    """A misorder with a log context, and then a job that was killed in a stall."""
+    status, merged = report(RELEASE_2, "--json", "--html", f"{tmp_path}/page.html")
+    assert (status, merged["verified"], merged["paired"], merged["damaged"]) == (1, 6, 6, {})
+    found = {each["kind"]: each for each in merged["findings"]}
+    assert {kind: each["ranks"] for kind, each in found.items()} == {
+        "order_mismatch": [0, 1, 2],
+        "hang": [0, 1],
+    }
+    assert found["order_mismatch"]["context"] == {"step": 0}
+    assert [row["state"] for row in found["hang"]["last_calls"]] == ["waiting", "busy"]
+    assert [(each["step"], each["culprits"]) for each in found.values()] == [(None, [])] * 2
+    assert "time.sleep(60)" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(

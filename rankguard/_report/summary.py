@@ -14,8 +14,9 @@ from rankguard._report.ledger import BATCHES, LATENESS, WEIGHT_SAMPLES, WEIGHTS,
 
 
 def with_reasons(counts: Mapping[str, int], wording: str) -> str:
-    """As in `3 not verified (2 graph capture; 1 tags did not arrive)`."""
-    reasons = "; ".join(f"{n:,} {reason}" for reason, n in Counter(counts).most_common())
+    """As in `3 not verified (graph capture: 2; no wait was seen: 1)`."""
+    counted = [f"{reason}: {n:,}" for reason, n in Counter(counts).most_common()]
+    reasons = "; ".join(counted if len(counts) > 1 else counts)
     return f"{sum(counts.values()):,} {wording}" + (f" ({reasons})" if reasons else "")
 
 
