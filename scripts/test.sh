@@ -15,4 +15,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+# Many tests wait for a timeout, so there are more workers than two cores could keep busy.
+pytest --numprocesses 4 --dist worksteal "$@"

@@ -43,6 +43,10 @@ DEEP = {"RANKGUARD_DEEP": "1"}
 PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
 
+THOROUGH = bool(os.environ.get("THOROUGH"))
+MANY_RANKS = 4096 if THOROUGH else 512  # In a simulation.
+
+repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats another test: set THOROUGH=1")
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
 
 

@@ -2,14 +2,17 @@
 
 from array import array
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankguard._base.teams import ranks_by_value
 from rankguard._checks.delivery import Delivery
 from rankguard._checks.misfits import misfit_of
 from rankguard._checks.mismatches import compare_calls, mismatch_problem
+from rankguard._checks.pairing import Pairing
 from rankguard._checks.summaries import can_summarise, summarise
 from rankguard._checks.tags import deal, make_tag
 from rankguard._checks.verdict import PASSED, judge
@@ -21,6 +24,7 @@ from rankguard._record.group import GroupState
 from rankguard._record.meta import TensorMeta
 from rankguard._record.record import Record, State
 from rankguard._record.samples import Precision
+from rankguard._record.templates import make_template
 from tests.simulation import packed, plan_of
 
 
@@ -227,3 +231,42 @@ def test_after_ranks_disagree_on_a_calls_form_no_later_slot_is_checked():
 def test_a_rooted_calls_tags_are_never_fetched_and_a_gathers_cost_grows_with_its_group():
     gather, scatter = (delivery_for(plans(pattern)[0]) for pattern in (ALL_GATHER, SCATTER))
     assert scatter.bytes_to_fetch(64) == 0 < 16 * 64 * 64 <= gather.bytes_to_fetch(64)
+
+
+def paired(*calls, missing=()):
+    """What the collector answers rank 0, if each rank has made one of these calls."""
+    state = GroupState(Group("0", 0, (0, 1, 2)))
+    teams = ranks_by_value(dict(enumerate(calls)))
+    distinct = [(make_template(each).value.data, ranks) for each, ranks in teams.items()]
+    return Pairing(state, None).compare(Values(1, distinct, missing)).get(0)
+
+
+def test_calls_that_were_not_all_seen_or_may_not_be_one_call_are_skipped_and_not_passed():
+    assert paired(call(), call(), missing=[2]).reason == reasons.PEER_HAS_NO_VALUE
+    assert paired(call(), call(), call("")).reason == reasons.PEER_UNKNOWN
+    assert paired(call(), call(label="x", is_unsure=True), call()).reason == reasons.UNSURE_NUMBERS
+
+
+def test_a_flood_of_mismatches_is_explained_only_in_part_and_the_rest_is_counted():
+    pairing = Pairing(GroupState(Group("0", 0, tuple(range(4096)))), None)
+    distinct = [
+        (make_template(call(label=label)).value.data, [at]) for at, label in enumerate("ab")
+    ]
+    answers = [pairing.compare(Values(number, distinct))[0] for number in range(1, 21)]
+    assert [isinstance(answer, Skip) for answer in answers] == [False] * 16 + [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("other", "doubted"),
+    [(call(label="x"), []), (call(dtype="int32", stack="b"), [5]), (call("barrier"), [6])],
+)
+def test_slots_are_doubted_only_where_other_calls_met_or_after_the_ranks_parted(other, doubted):
+    state = GroupState(Group("0", 0, (0, 1)))
+    pairing, calls = (
+        Pairing(state, SimpleNamespace(report=lambda *_: True)),
+        {call(): [0], other: [1]},
+    )
+    mismatch = compare_calls(calls)
+    pairing.on_mismatch(5, call(), mismatch, mismatch_problem(mismatch, calls), logs=False)
+    assert [number for number in (4, 5, 6) if state.origin_for(number) is None] == doubted
+    assert (pairing.end is not None) == (doubted == [6])

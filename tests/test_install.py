@@ -1,6 +1,5 @@
 """`RANKGUARD=1` from each kind of install, outside the checkout and without NumPy."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import ROOT, run_command, write_program
+from tests.jobs import ROOT, THOROUGH, run_command, write_program
 
 NOT_BORROWED = ("numpy", "rankguard", "__editable__")
 JOB = """
@@ -108,7 +107,7 @@ def test_the_variable_switches_it_on_and_uninstalling_leaves_nothing(
         sys.exit("rankguard" not in sys.modules)"""
     check(python, "-c", code, cwd=tmp_path)
 
-    if kind == "wheel" or os.environ.get("THOROUGH"):
+    if kind == "wheel" or THOROUGH:
         job = write_program(tmp_path, JOB)
         result = run_command(
             python, job, tmp_path, env={"PYTHONPATH": "", "RANKGUARD": "1"}, cwd=tmp_path

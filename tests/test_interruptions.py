@@ -15,7 +15,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._exchange import budget
 from rankguard._runtime.thread import Audit
-from tests.jobs import ACCELERATOR_PATH, RAISE, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, repeat, run_job
 from tests.versions import STORE_HAS_QUEUES
 
 pytestmark = pytest.mark.skipif(
@@ -106,9 +106,18 @@ def all_agree(flag):
 
 
 @pytest.mark.parametrize(
-    ("env", "async_op"), [({}, False), ({}, True), (RAISE, False), (ACCELERATOR_PATH, True)]
+    ("error", "env", "async_op"),
+    [
+        (ZeroDivisionError, RAISE, False),
+        (ZeroDivisionError, ACCELERATOR_PATH, True),
+        (KeyboardInterrupt, RAISE, False),
+        (KeyboardInterrupt, {}, True),
+        pytest.param(KeyboardInterrupt, ACCELERATOR_PATH, True, marks=repeat),
+        pytest.param(KeyboardInterrupt, {}, False, marks=repeat),
+        pytest.param(ZeroDivisionError, {}, False, marks=repeat),
+        pytest.param(ZeroDivisionError, {}, True, marks=repeat),
+    ],
 )
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(error, async_op, env):
     def program(rank):
         saboteur, calls, reached = Saboteur(error), 0, 0

@@ -77,7 +77,7 @@ def test_a_forked_child_does_not_make_its_dead_parent_look_alive():
 
 
 def test_a_later_job_removes_only_the_old_files_of_the_dead(tmp_path):
-    run_job(lambda rank: dies(), env={"TMPDIR": str(tmp_path)}, dying=(0, 1))
+    run_job(lambda rank: (dist.barrier(), dies()), env={"TMPDIR": str(tmp_path)}, dying=(0, 1))
     old, recent = sorted(tmp_path.iterdir())
     os.utime(old, (0, 0))
     run_job(lambda rank: dist.barrier(), env={"TMPDIR": str(tmp_path)})

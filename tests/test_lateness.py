@@ -10,6 +10,7 @@ from rankguard._pace.lateness import Streaks, suspects_in, teams_in
 from rankguard._pace.profile import Profile
 from rankguard._pace.window import STEPS, Window
 from rankguard._report.ledger import Tally
+from tests.jobs import MANY_RANKS
 from tests.simulation import World
 
 
@@ -98,8 +99,8 @@ def a_slow_host(size):
     return world.log()
 
 
-def test_at_4096_ranks_a_slow_host_is_one_notice_that_is_no_longer_than_at_64():
-    assert a_slow_host(4096) == a_slow_host(64)
+def test_in_a_large_job_a_slow_host_is_one_notice_that_is_no_longer_than_at_64():
+    assert a_slow_host(MANY_RANKS) == a_slow_host(64)
     assert a_slow_host(64) == [
         "rankguard: straggler: ranks 8-15 (node-1) were last in 64 of 64 steps, by 0.80 s, which is"
         " 29% of the job's time\n  Of these, rank 8 was looked at."

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rankguard._model.ending import Ending
 from rankguard._runtime.settlement import Scope
+from tests.jobs import MANY_RANKS
 from tests.simulation import World
 
 
@@ -90,8 +91,8 @@ def a_rank_that_raises(size):
     "scene",
     [a_mismatch, a_slow_rank_in_a_mesh, a_ring_of_receives, a_dead_host, a_rank_that_raises],
 )
-def test_at_4096_ranks_one_writes_a_message_that_is_no_longer_than_at_64(scene):
-    [small], [large] = scene(64).log(), scene(4096).log()
+def test_in_a_large_job_one_writes_a_message_that_is_no_longer_than_at_64(scene):
+    [small], [large] = scene(64).log(), scene(MANY_RANKS).log()
     assert large.count("\n") == small.count("\n") < 10
     assert len(large) < len(small) + 60  # Its numbers have more digits.
 
