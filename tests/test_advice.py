@@ -61,6 +61,15 @@ def gives_up_after_an_exception(rank, model):
     dist.barrier()
 
 
+def stops_early(rank, model):
+    for epoch in range(3):
+        for step in range(3):
+            loss_of(model(batch(step))).backward()
+        if (rank, epoch) == (1, 1):
+            break
+    dist.barrier()
+
+
 def runs_out_of_batches(rank, model):
     for _ in range(2):
         for step in range(3 + rank):
@@ -77,6 +86,7 @@ def runs_out_of_batches(rank, model):
         has_a_stuck_loader,
         cleans_up_after_an_exception,
         gives_up_after_an_exception,
+        stops_early,
         runs_out_of_batches,
     ],
 )

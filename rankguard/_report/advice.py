@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from rankguard._model.call import ALL_REDUCE
 from rankguard._model.description import Description
 from rankguard._model.site import BUFFER_SYNC
-from rankguard._report.source import names_in, spans, statements_around
+from rankguard._report.source import SCOPES, names_in, spans, statements_around
 
 _JOIN = (
     "Those ranks have left the loop in which the others still train. Under DDP all ranks must run"
@@ -48,9 +48,21 @@ def _has_left_the_loop(training: Lines, other: Lines, is_in_a_call: bool) -> boo
     if not loops or _is_in_a_branch(other, training) or _may_end_by_an_exception(loops[0][1]):
         return False
     is_inside = [any(_holds(path, loop, line) for line in other) for path, loop in loops]
+    # Join does not help a rank that has stopped early, as on a loss of its own.
+    if any(_can_be_left(loop) for at, (_, loop) in enumerate(loops) if at and not is_inside[at]):
+        return False
     # A rank that is busy between two epochs may as well be slow, and the others an epoch ahead.
     # They could not have got past a call of its own.
     return not is_inside[0] and (is_in_a_call or not any(is_inside))
+
+
+def _can_be_left(block: ast.AST) -> bool:
+    """Whether a loop has a `break` or a `return` outside the loops and functions within it."""
+    return any(
+        isinstance(node, ast.Break | ast.Return) or _can_be_left(node)
+        for node in ast.iter_child_nodes(block)
+        if not isinstance(node, _LOOPS + SCOPES)
+    )
 
 
 def _may_end_by_an_exception(loop: ast.AST) -> bool:
