@@ -16,12 +16,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.nn import functional as differentiable
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from tests.forking import launch
+from tests.versions import FUNCTIONAL_CALLS_HAVE_GRADIENTS
 
 BATCH = 8
 DTYPE = torch.bfloat16 if "bfloat16" in sys.argv else torch.float32
@@ -675,6 +677,10 @@ def with_autograd(mine):
     return torch.cat(differentiable.all_gather(mine))
 
 
+def functional_gather(mine):
+    return funcol.all_gather_single(mine, 0, dist.group.WORLD)
+
+
 def detached(mine):
     return torch.cat(plain_gather(mine))
 
@@ -773,6 +779,22 @@ contrastive(
     WRONG, "siglip_divided", sigmoid, with_autograd, SMALL, divisor=lambda a: len(a) * world()
 )
 contrastive(UNCLEAR, "simclr_fixed_size", nt_xent, summing_layer, "from a constant", size=BATCH)
+
+
+def functional_mean():
+    def finish(total, count):
+        dist.all_reduce(count)
+        return funcol.all_reduce(total, "sum", dist.group.WORLD) / count
+
+    language_model(finish)
+
+
+if FUNCTIONAL_CALLS_HAVE_GRADIENTS:
+    listed(CORRECT, AGREES)(functional_mean)
+    contrastive(CORRECT, "clip_functional", local_softmax, functional_gather, AGREES)
+    contrastive(
+        WRONG, "clip_functional_scaled", global_softmax, functional_gather, LARGE, factor=world
+    )
 
 
 if __name__ == "__main__":
