@@ -58,7 +58,7 @@ def test_each_example_of_deep_mode_needs_it(kind, tmp_path):
     assert_clean(run_examples(section, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["gather-with-rank.md", "compare.md", "doctor.md"])
+@pytest.mark.parametrize("name", ["api.md", "compare.md", "backends.md"])
 def test_the_examples_hold(name, tmp_path):
     assert_clean(run_examples(page(name), tmp_path), None)
 
@@ -84,7 +84,7 @@ def test_the_example_of_a_findings_context_holds(tmp_path):
 
 
 def test_the_commands_and_the_file_for_ci_pass_a_sound_job(tmp_path):
-    text = page("ci.md")
+    text = page("reports.md")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
     commands = re.findall(r"^(?:- run: )?(rankguard run .*) -- torchrun .* (\S+)$", text, re.M)
@@ -108,8 +108,8 @@ def test_every_reason_setting_and_name_is_documented():
     settings = [
         f"`RANKGUARD_{name.upper()}`" for name in inspect.signature(rankguard.enable).parameters
     ]
-    assert [name for name in settings if name not in page("settings.md")] == []
-    assert [name for name in GATE_SYNTAX if variable_for(name) not in page("ci.md")] == []
+    assert [name for name in settings if name not in page("settings.md") + page("testing.md")] == []
+    assert [name for name in GATE_SYNTAX if variable_for(name) not in page("reports.md")] == []
     variables = [f"`{name.partition('NCCL_')[2]}`" for name in NCCL_VARIABLES]
     assert [name for name in variables if name not in page("findings.md")] == []
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
@@ -127,8 +127,8 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in headings, f"{path.name}: {target}#{anchor}"
 
 
-def test_the_readme_shows_real_output():
-    shown = (ROOT / "README.md").read_text().split("examples/evaluate.py\n")[1].split("```")[0]
+def test_getting_started_shows_real_output():
+    shown = page("getting-started.md").split("examples/evaluate.py\n")[1].split("```")[0]
     result = run_command(*torchrun(2), ROOT / "examples" / "evaluate.py", env={"RANKGUARD": "1"})
     assert len(lines := shown.splitlines()) == 2
     assert set(lines) <= set((result.stdout + result.stderr).splitlines())
@@ -143,10 +143,13 @@ def test_the_demo_is_guarded_only_when_it_is_asked_to_be(env, accuracy):
     assert ("order_mismatch" in result.stderr) == bool(env)
 
 
-def test_the_readme_shows_what_the_demos_hang_logs():
-    shown = (ROOT / "README.md").read_text().split("(docs/hangs.md):\n\n```text\n")[1]
-    env = {"RANKGUARD": "1", "RANKGUARD_STALL": "2", "RANKGUARD_ON_HANG": "exit"}
-    result = run_command(*torchrun(3), "scripts/demo_hang.py", env=env, cwd=ROOT)
-    heading, rows = shown.split("```")[0].split(" on vm)")
-    assert (heading in result.stderr, rows in result.stderr) == (True, True), result.stderr
-    assert ("rankguard: stall" in result.stderr, result.returncode) == (True, 1)
+def test_the_readme_shows_real_output():
+    def without_measurements(text):
+        return re.sub(r"rank \d on \S+\)|\(\S+, pid.*", "", text).splitlines()
+
+    shown = (ROOT / "README.md").read_text().split("examples/three_faults.py\n")[1].split("```")[0]
+    env = {"RANKGUARD": "1", "RANKGUARD_ON_HANG": "exit"}
+    result = run_command(*torchrun(3), "examples/three_faults.py", env=env, cwd=ROOT)
+    assert len(lines := without_measurements(shown)) == 7
+    assert set(lines) <= set(without_measurements(result.stderr)), result.stderr
+    assert result.returncode == 1

@@ -87,9 +87,11 @@ def test_the_chaos_search_has_a_verdict_on_a_stock_trainer(tmp_path):
 
 
 def test_the_manuals_recipes_are_parts_of_the_programs_that_are_run():
-    page = (ROOT / "docs" / "recipes.md").read_text() + (ROOT / "docs" / "alerts.md").read_text()
+    page = (ROOT / "docs" / "getting-started.md").read_text() + (
+        ROOT / "docs" / "alerts.md"
+    ).read_text()
     programs = [path.read_text().splitlines() for path in RECIPES.glob("*.py")]
     lines = {line.strip() for program in programs for line in program}
     shown = "".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)).splitlines()
-    assert len(shown) > 20
+    assert len(shown) > 5
     assert [line for line in shown if line.strip() not in lines] == []

@@ -1,4 +1,9 @@
-"""What a program prints differently each time, such as timings, as its plain runs show."""
+"""What a program prints differently each time, such as timings, as its plain runs show.
+
+What is left out is a number or a path in a line, with that line's other timings; a line that comes
+and goes; an observed value, or one entry of an observed dict; clock times; and numbers such as
+`2s`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Pairing: whether the ranks' calls of one number are one call. It reads no data."""
+"""Pairing: whether the ranks' calls of one number are one call. It reads no data.
+
+Of a call with slots, pairing leaves to the tags what they will show when it completes: its dtype,
+shape and label, and the sizes of a gather, scatter or all-to-all. Those sizes are compared here
+only once the job has stopped. A call that blocks inside its launch is compared only once it is a
+stall, but for NCCL's barrier.
+"""
 
 from __future__ import annotations
 

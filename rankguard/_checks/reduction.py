@@ -1,4 +1,11 @@
-"""Checks a reduce-scatter's output against samples that were reduced separately."""
+"""Checks a reduce-scatter's output against samples that were reduced separately.
+
+Its output has no single sender. So each rank takes the values at 16 fixed positions of a chunk, and
+at two or more in each tensor of a coalesced call, and the collector reduces them in float64. The
+output must match within `size * (eps * sum(|x|) + tiny)`, at every position that cannot have
+overflowed. Samples fit no hash, so they are rationed: a call samples at most 16 receivers, in
+rotating blocks, and a job at most 256 chunks a call on average.
+"""
 
 from __future__ import annotations
 

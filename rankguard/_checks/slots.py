@@ -1,4 +1,9 @@
-"""Recovers whose data each slot holds: the sender whose digest it matches."""
+"""Recovers whose data each slot holds: the sender whose digest it matches.
+
+Equal payloads are interchangeable, so they are never a fault. A stray chunk from outside the
+receiver's window of tags cannot be traced, nor can a coalesced gather in which only some tensors
+were misordered. Those are a `content_mismatch`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Explains a number that differs, by changing one thing in a run and seeing what it does."""
+"""Explains a number that differs, by changing one thing in a run and seeing what it does.
+
+Each effect must repeat, and go away again. If the gathered rows cannot be shown to be those of one
+rank, a restored accuracy must also stand well clear of three shuffles. A sampler that shuffles, or
+that comes before the last `backward()`, is never changed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A distributed checkpoint keeps a plain value from one rank only, though the ranks' differ."""
+"""A distributed checkpoint keeps a plain value from one rank only, though the ranks' differ.
+
+It misses a planner of the program's own, objects other than tensors, numbers and text, and values
+after the first 4,096. A batch norm's statistics are left out on purpose.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,11 @@
 
 Each rank sums a hash of the keys that its loop has come to so far. Equal sums with different
 current keys prove another order. Ranks that loop over keys of their own never have equal sums.
+
+It reads keys that are strings, numbers, bytes, enums, paths, dtypes and tuples of them. It misses a
+loop straight over a function's result, whose type is unknown, a loop over a list unless the call's
+result is kept under its variable, and a loop in which `backward()` runs. Before Python 3.13 it
+leaves out functions that use `locals()`, `vars()`, `eval` or `exec`.
 """
 
 from __future__ import annotations

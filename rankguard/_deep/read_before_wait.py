@@ -1,4 +1,9 @@
-"""An asynchronous call's output is used before its wait, whether or not the data has arrived."""
+"""An asynchronous call's output is used before its wait, whether or not the data has arrived.
+
+It misses a read through an alias made before the call, unless a nearby caller has that in a
+variable or as its `.grad`, and a read of a buffer of which the call has only a part. Nothing is
+watched after a barrier or `get_future()`.
+"""
 
 from __future__ import annotations
 

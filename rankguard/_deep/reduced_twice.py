@@ -1,4 +1,9 @@
-"""A sum's result, which every rank has, is summed again as if each rank had a part."""
+"""A sum's result, which every rank has, is summed again as if each rank had a part.
+
+It misses sums in `backward()`, a first sum that was waited for in C++ or through a future, and a
+result that is stacked with other values. It misses a copy of the result on a GPU. On a CPU it does
+so if that is a small count or a round number, unless the source shows the copying.
+"""
 
 from __future__ import annotations
 

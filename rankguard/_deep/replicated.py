@@ -1,6 +1,8 @@
 """A tensor is given to `DTensor.from_local` as replicated, but the ranks' tensors differ.
 
 Tensor parallelism does that with each layer's input, so this finds its ranks on different batches.
+
+It samples 256 bytes. After the first 8 calls from one line, only every 61st is compared.
 """
 
 from __future__ import annotations

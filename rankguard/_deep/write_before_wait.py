@@ -1,4 +1,9 @@
-"""An asynchronous call's input or output is changed before its wait."""
+"""An asynchronous call's input or output is changed before its wait.
+
+It misses a write that leaves the values as they were, one to a part of a larger buffer, and one
+under inference mode. A `reduce`'s input is not watched through an earlier alias or off its root.
+Nor is a send's buffer after a receive from that peer, which may be its reply.
+"""
 
 from __future__ import annotations
 

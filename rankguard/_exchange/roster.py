@@ -1,4 +1,9 @@
-"""Who in this job runs the same guard, and how to write to them, as kept in torch's store."""
+"""Who in this job runs the same guard, and how to write to them, as kept in torch's store.
+
+No timer is involved in finding that a rank runs no guard, so one that is minutes late switches
+nothing off. Without torchrun, rank 0 is the store's server. It lingers at its end until the other
+audits have finished with the store.
+"""
 
 from __future__ import annotations
 

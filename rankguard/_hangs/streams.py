@@ -1,4 +1,9 @@
-"""Deadlocks on devices, which their hosts have run past."""
+"""Deadlocks on devices, which their hosts have run past.
+
+On a device, a cycle is proved only if each of its ranks has one thread that makes calls, on one
+stream. If the ranks have launched all of a cycle's calls, it is found among their last 64 that were
+blocking or waited for at once.
+"""
 
 from __future__ import annotations
 

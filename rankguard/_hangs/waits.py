@@ -1,4 +1,10 @@
-"""From the ranks' positions: who waits for whom, and which of those waits can never end."""
+"""From the ranks' positions: who waits for whom, and which of those waits can never end.
+
+A wait is not proved hopeless if a rank that it depends on is busy or does not answer, gave its own
+wait a timeout, or has another thread that might make the call. A rank counts as exited once its
+exit handlers have run. A later call from a `__del__` is allowed for only if the other ranks make
+theirs from a `__del__` too.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Kernels on the `c10d::` dispatcher ops, which every route to a collective passes through."""
+"""Kernels on the `c10d::` dispatcher ops, which every route to a collective passes through.
+
+To wrap the Python functions would miss names imported earlier, DTensor, DDP and compiled graphs. A
+kernel sees them all, once each, and returns torch's own Work.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""On the collector: from the ranks' windows to the ranks that are late again and again."""
+"""On the collector: from the ranks' windows to the ranks that are late again and again.
+
+A rank is late if it was last by at least 15 ms in 54 steps, and in at least 3 of every 16 on the
+way, if that cost at least 5% of the time, and if it was kept waiting itself at most a sixth as
+often. The first 16 steps do not count.
+"""
 
 from __future__ import annotations
 

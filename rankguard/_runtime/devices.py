@@ -1,4 +1,27 @@
-"""What differs for a call on a device, where the host runs ahead and may only record the call."""
+"""What differs for a call on a device, where the host runs ahead and may only record the call.
+
+These facts were read in torch's `ProcessGroupNCCL.cpp`, and in the implementation that torch 2.16
+calls `nccl`. None has been seen on a GPU.
+
+- A synchronous call runs on the current stream and may return no Work. So its output is digested
+  straight after it, on that stream.
+- `wait()` blocks the stream and not the host, and with a timeout it may abort the communicator. So
+  we give no timeout, and only a digest that has arrived proves that the peers came.
+- Asynchronous calls run in order on the communicator's stream. So an input that an earlier call
+  still writes is not digested, and a later wait completes the earlier calls.
+- `wait()` releases the tensors that it kept from the allocator. So we never wait for a call that
+  still runs. A later asynchronous wait has joined it, or else its future does.
+- A Work holds its outputs. So we keep none of DDP's, and no more of functional calls than torch has
+  parked.
+- Calls in a coalescing window or a graph's capture only run later, so their data is not read. Nor
+  is that of Inductor's warm-up, whose memory pool admits no other tensors.
+- An event query or an allocation on any thread can invalidate a capture. So the audit's thread
+  makes no device call, and no thread of ours makes one during a capture.
+- The watchdog aborts the process at a timeout, from its own thread. So a `hang` is told before
+  that.
+- `split_group` gives the new group a clone of the store, so a store is known by its address.
+  `shrink_group` on the default group gives its survivors new ranks, so it starts a new job.
+"""
 
 from __future__ import annotations
 

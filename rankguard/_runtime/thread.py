@@ -1,4 +1,8 @@
-"""The thread that runs the protocol, and the bounded ways in which the program waits for it."""
+"""The thread that runs the protocol, and the bounded ways in which the program waits for it.
+
+`_exchange/budget.py` has the limit of each wait. After a wait for a verdict has run out, the
+group's calls do not wait again until a verdict comes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Ranks shard datasets that differ, so that an index names another item on each."""
+"""Ranks shard datasets that differ, so that an index names another item on each.
+
+Samplers that ranks make from different lines are not compared. Unless a dataset keeps a list of
+names, deep mode misses a difference outside the 16 items that it reads, in a field that does not
+repeat, or beside a field that agrees. Items are not read where one needs a GPU, a socket, a lock, a
+write or over 5 seconds.
+"""
 
 from __future__ import annotations
 
