@@ -248,4 +248,7 @@ def test_a_stall_that_outlasts_the_wait_of_the_rank_that_told_it_is_told_again()
 
     log = log_of(run_job(program, 3, env=QUICK, until=WITHDRAWN, linger=6, timeout=15))
     assert (log.count(STALL), log.count(WITHDRAWN)) == (2, 1), log
-    assert_row(log, "ranks 0-1", "busy", line_of(forever, "Event"))
+    # It is told at once, so ranks 0 and 1 may or may not have come back from their call.
+    again = log.split(STALL)[2]
+    assert_row(again, "rank 2", "waiting in barrier", "for ranks 0-1")
+    assert "waiting in all_reduce" not in again
