@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import socket
@@ -65,3 +66,8 @@ def warm_python():
     ):
         assert process.stdout.readline() == "ready\n"
         yield sys.executable, "-S", script, address
+
+
+def pytest_collection_finish():
+    """A collection that visits all of torch's objects is slow, and copies a forked rank's pages."""
+    gc.freeze()

@@ -21,6 +21,7 @@ from rankguard._training.weights.check import MOST_SWEPT, Sample
 from rankguard._training.weights.drift import Drift
 from rankguard._training.weights.sample import RUNS_IN_A_SWEEP, Facts, Readings
 from rankguard._training.weights.trust import Trust
+from tests.jobs import MANY_RANKS
 from tests.simulation import World
 
 NAMES = [f"layers.{number}.weight" for number in range(MOST_SWEPT)]
@@ -82,8 +83,8 @@ def fresh_ledger(monkeypatch):
     monkeypatch.setattr(reporter, "ledger", Ledger())
 
 
-def test_one_rank_in_4096_is_named_in_a_short_message_within_the_stores_budget():
-    job = Job(4096)
+def test_one_rank_of_many_is_named_in_a_short_message_within_the_stores_budget():
+    job = Job(MANY_RANKS)
     for _ in range(5):
         job.step()
     start, spent = job.world.now, job.world.server_seconds  # The ranks have found each other.
@@ -91,7 +92,7 @@ def test_one_rank_in_4096_is_named_in_a_short_message_within_the_stores_budget()
         job.step()
     healthy_load = (job.world.server_seconds - spent) / (job.world.now - start)
     for _ in range(11):
-        job.step(lambda rank: 0.2 if rank == 2931 else 0.1)
+        job.step(lambda rank: 0.2 if rank == 293 else 0.1)
     job.world.run_until(job.world.now + 90)
     load = (job.world.server_seconds - spent) / (job.world.now - start)
     print(f"load {healthy_load:.1%} while healthy, and {load:.1%} in all")
@@ -101,11 +102,11 @@ def test_one_rank_in_4096_is_named_in_a_short_message_within_the_stores_budget()
         drift.conclude(is_the_end=True)
     [message] = job.world.log()
     assert "differ since step 27, and were equal at step 26" in message
-    assert "differs from ranks 0-2930,2932-4095" in message
-    assert ("0.2 on rank 2931" in message, len(message) < 600) == (True, True)
-    assert {problem.culprits for rank in job.world.ranks for problem in rank.findings} == {(2931,)}
+    assert f"differs from ranks 0-292,294-{MANY_RANKS - 1}" in message
+    assert ("0.2 on rank 293" in message, len(message) < 600) == (True, True)
+    assert {problem.culprits for rank in job.world.ranks for problem in rank.findings} == {(293,)}
     stats = reporter.ledger.stats()
-    assert stats.compared["batches"] == 3 * 4096
+    assert stats.compared["batches"] == 3 * MANY_RANKS
     assert "check still pending" not in stats.not_compared
 
 

@@ -9,12 +9,14 @@ import sys
 
 
 def serve(address):
+    import gc
     import signal
 
     import torch._dynamo
     import torch.distributed
 
     torch.set_num_threads(1)
+    gc.freeze()  # As in conftest.py.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.create_server(address, family=socket.AF_UNIX)
     print("ready", flush=True)
