@@ -1,5 +1,7 @@
 """In deep mode: tensors declared to be replicated, and plain values in a distributed checkpoint."""
 
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -102,7 +104,8 @@ def test_a_checkpoint_that_loses_nothing(tmp_path):
             "rounded": torch.ones(8) + rank * 1e-7,
         }
         dcp.save(state, checkpoint_id=tmp_path / "all")
-        dcp.save({"position": rank}, checkpoint_id=tmp_path / str(rank), no_dist=True)
+        if "no_dist" in inspect.signature(dcp.save).parameters:  # Torch 2.6 lacks it.
+            dcp.save({"position": rank}, checkpoint_id=tmp_path / str(rank), no_dist=True)
 
     ranks = run_job(program, env=DEEP)
     assert_clean(ranks)

@@ -104,7 +104,9 @@ def test_a_signal_that_reaches_the_ranks_one_after_another_has_no_culprit(tmp_pa
         while True:
             dist.all_reduce(one())
 
-    assert "rankguard:" not in log_of(run_job(program, 3, dying=range(3), reaps_late=True))
+    log = log_of(run_job(program, 3, dying=range(3), reaps_late=True))
+    # A rank whose call fails before its own signal comes has the time to print its last line.
+    assert log.count("rankguard:") == log.count("rankguard: no finding"), log
 
 
 def catching(call):
