@@ -5,6 +5,7 @@ Each is listed with the exit status that it should get, and with words from the 
 
 import contextlib
 import copy
+import gc
 import os
 import random
 import sys
@@ -178,6 +179,22 @@ def a_layer_that_ddp_is_told_to_leave():
 @listed(UNCLEAR, "local SGD")
 def local_sgd():
     train(network())
+
+
+@listed(WRONG, SMALL, "0.weight")
+def freezes_its_objects():
+    model = DDP(network())
+    gc.freeze()
+    train(model, lambda model, batch: classify(model, batch) / world())
+
+
+@listed(UNCLEAR, "the run on 1 rank failed", "ValueError: no such layer")
+def fails_before_its_first_step():
+    def loss_of(model, batch):
+        classify(model, batch)
+        raise ValueError("no such layer")
+
+    train(DDP(network()), loss_of)
 
 
 @listed(CORRECT, AGREES)

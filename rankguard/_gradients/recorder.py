@@ -39,7 +39,7 @@ from rankguard._hooks.optimizers import is_in_outermost_step
 from rankguard._hooks.patches import Patches
 from rankguard._hooks.runtime import no_torch_modes
 from rankguard._hooks.sites import find_site
-from rankguard._hooks.switches import switch_off_clipping, switch_off_compiling
+from rankguard._hooks.switches import switch_off_clipping, switch_off_compiling, switch_off_freezing
 from rankguard._hooks.writes import audit_writes, observe_savers
 from rankguard._model.call import Call
 from rankguard._model.site import Site
@@ -77,6 +77,7 @@ class Recorder:
         observe_savers(patches, self._writing)
         audit_writes(self._writing)
         switch_off_compiling(patches)  # It would take far longer than the one step.
+        switch_off_freezing(patches)
         patches.observe(Optimizer, "__init__", self._optimizer_made)
         patches.wrap_export(torch.autograd, "backward", self._running_backward)
         backward_taps.append(self._pass_starting)

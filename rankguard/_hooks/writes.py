@@ -19,9 +19,10 @@ from rankguard._hooks.sites import frames_from, is_within, module_of
 Tell = Callable[[str], None]  # It gets the path, on the thread that is about to write.
 
 _MOVES = {"os.rename", "os.remove", "shutil.rmtree"}
-# What these write is a cache, a lock or scratch, and nothing of the program's.
+# What these write is a cache, a lock, scratch or a report, and nothing of the program's.
 _HOUSEKEEPING = (
     "filelock",
+    "rankguard._report",
     "tempfile",
     "torch._inductor",
     "torch.utils.cpp_extension",
