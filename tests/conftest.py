@@ -71,3 +71,8 @@ def warm_python():
 def pytest_collection_finish():
     """A collection that visits all of torch's objects is slow, and copies a forked rank's pages."""
     gc.freeze()
+
+
+def pytest_unconfigure():
+    """Triton would report its frozen objects as leaks."""
+    gc.unfreeze()

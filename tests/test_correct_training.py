@@ -493,11 +493,14 @@ def a_mask_of_infinities_and_one_bad_gradient_that_is_cleaned_up(rank):
             each.grad.nan_to_num_(0, 0, 0)
 
 
-@compared
 def scripted_and_traced_models(rank):
     train(DDP(torch.jit.script(Net())), steps=10)
     train(DDP(torch.jit.trace(Net(), batch(0))), steps=10)
     assert rankguard.stats().not_compared.keys() <= {"check still pending"}
+
+
+if hasattr(torch.jit, "script"):  # Torch 2.16 has removed it.
+    compared(scripted_and_traced_models)
 
 
 @compared

@@ -58,6 +58,17 @@ def run_ranks(folder, body, start=FILE, runs=1, env=None):
     return run_command(sys.executable, write_program(folder, source), cwd=folder, env=env)
 
 
+@pytest.fixture(scope="module")
+def torch_frees_groups_at_exit(tmp_path_factory):
+    unguarded = run_ranks(tmp_path_factory.mktemp("job"), "dist.barrier()", env={"RANKGUARD": "0"})
+    if "file left: True" in unguarded.stdout:
+        pytest.skip("without a destroy, this torch keeps its groups to the end, as 2.16 does")
+
+
+needs_freeing = pytest.mark.usefixtures("torch_frees_groups_at_exit")
+
+
+@needs_freeing
 @pytest.mark.parametrize("start", STARTS)
 def test_a_job_can_be_run_again_on_every_kind_of_store_with_a_destroy_or_without(start, tmp_path):
     ending = "if run % 2: dist.destroy_process_group()"
@@ -76,6 +87,7 @@ def test_a_job_can_be_run_twice_under_torchrun(tmp_path):
         )
 
 
+@needs_freeing
 @pytest.mark.parametrize(
     ("extra", "env"),
     [
@@ -91,6 +103,7 @@ def test_no_feature_keeps_the_store_alive(extra, env, tmp_path):
     assert ENDED_WELL in run_ranks(tmp_path, TRAINING + extra, env=env).stdout
 
 
+@needs_freeing
 def test_a_last_call_that_nobody_waits_for_still_reaches_a_late_peer(tmp_path):
     body = """
         total = torch.ones(1)
@@ -105,6 +118,7 @@ def test_a_last_call_that_nobody_waits_for_still_reaches_a_late_peer(tmp_path):
     assert ("total 2.0" in result.stdout, ENDED_WELL in result.stdout) == (True, True), result
 
 
+@needs_freeing
 def test_a_collective_in_a_destructor_runs_at_exit(tmp_path):
     body = """
         class Logger:

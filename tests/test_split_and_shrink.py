@@ -31,7 +31,7 @@ def as_after_a_device_id():
     with (
         mock.patch("torch.accelerator.is_available", return_value=True),
         mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")),
-        mock.patch.object(c10d, "copy", mock.Mock(deepcopy=fresh_options)),
+        mock.patch.object(c10d, "copy", mock.Mock(deepcopy=fresh_options), create=True),
         mock.patch.object(dist.ProcessGroup, "bound_device_id", device),
     ):
         yield

@@ -15,8 +15,9 @@ def serve(address):
     import torch._dynamo
     import torch.distributed
 
-    torch.set_num_threads(1)
-    gc.freeze()  # As in conftest.py.
+    torch.set_num_threads(1)  # conftest.py has the reasons for these three lines.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.create_server(address, family=socket.AF_UNIX)
     print("ready", flush=True)
