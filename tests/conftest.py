@@ -1,23 +1,19 @@
 import gc
-import importlib
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from hypothesis import settings
 
-# Ranks are forked from this process. They inherit these imports, and must inherit no thread pool.
-torch.set_num_threads(1)
-# After a fork torch rebuilds its pool at the next use, and aborts if two threads do so at once.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-for module in ("_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.tensor"):
-    importlib.import_module(f"torch.{module}")
+from tests.preloading import prepare_to_fork
 
+prepare_to_fork()
 for name in [name for name in os.environ if name.startswith("RANKGUARD")]:
     del os.environ[name]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -54,18 +50,18 @@ def store_server():
     os.close(write)
 
 
-@pytest.fixture(scope="session")
-def warm_python():
-    """A command like `python`, that has torch imported already."""
-    from tests.jobs import ROOT, start_command
-
-    script = ROOT / "tests" / "warm.py"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        start_command(sys.executable, script, address := f"{folder}/socket") as process,
-    ):
-        assert process.stdout.readline() == "ready\n"
-        yield sys.executable, "-S", script, address
+def pytest_configure(config):
+    """Starts the server behind `tests/warm.py`, which all of xdist's workers share."""
+    if hasattr(config, "workerinput"):
+        return
+    root = Path(__file__).parent.parent
+    config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+    os.environ["WARM_SOCKET"] = address = f"{folder.name}/socket"
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        command = sys.executable, root / "tests" / "warm_server.py"
+        env = os.environ | {"PYTHONPATH": str(root)}
+        server = subprocess.Popen(command, stdin=listener, stdout=subprocess.DEVNULL, env=env)
+    config.add_cleanup(lambda: (server.kill(), server.wait()))
 
 
 def pytest_collection_finish():

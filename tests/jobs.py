@@ -45,6 +45,9 @@ SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
 MANY_RANKS = 4096 if THOROUGH else 512  # In a simulation.
+WARM_PYTHON = sys.executable, "-S", str(ROOT / "tests" / "warm.py")
+FRESH_PYTHON = (sys.executable,)  # For a test of what is imported, and when.
+PYTHON = FRESH_PYTHON if THOROUGH or os.environ.get("LIBRARIES") else WARM_PYTHON
 
 repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats another test: set THOROUGH=1")
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
@@ -247,6 +250,11 @@ def await_condition(condition, seconds=20):
         time.sleep(0.005)
 
 
+def thread_ids():
+    """One that times the start of a job or a group ends a moment after it, so await a count."""
+    return set(os.listdir("/proc/self/task"))
+
+
 def assert_clean(ranks, verified=None, unverified=None):
     for rank in ranks:
         assert rank.findings == [], rank.findings
@@ -310,8 +318,8 @@ def start_command(*command, env=None, cwd=None):
         process.wait()
 
 
-def torchrun(size, *options):
-    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size
+def torchrun(size, *options, python=PYTHON):
+    launcher = *python, "-m", "torch.distributed.run", "--nproc-per-node", size
     return (*launcher, *(options or ("--standalone",)), "--local-addr", "127.0.0.1")
 
 

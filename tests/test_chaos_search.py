@@ -14,7 +14,7 @@ from rankguard._chaos.baseline import Baseline
 from rankguard._runs.observations import OBSERVED, PRINTED, Observation
 from rankguard._runs.runner import Run
 from rankguard._runs.values import Budget, encode
-from tests.jobs import run_command, write_program
+from tests.jobs import FRESH_PYTHON, PYTHON, run_command, write_program
 
 PRELUDE = """\
 import os, subprocess, sys, time, torch, torch.distributed as dist, rankguard
@@ -23,13 +23,13 @@ slots = lambda mine: [torch.empty_like(mine) for _ in range(dist.get_world_size(
 """
 
 
-def search(tmp_path, body, *options, size=3):
+def search(tmp_path, body, *options, size=3, python=PYTHON):
     """The result, and the verdicts by the comment on each site's line."""
     source = write_program(tmp_path, body).read_text()
     folder = tmp_path / "a [b], c"
     program = write_program(folder, f"{PRELUDE}{source}\nsys.exit(not launch(main, {size}))")
     output = tmp_path / "verdicts.json"
-    command = "chaos", "--json", output, *options, "--", sys.executable, program
+    command = "chaos", "--json", output, *options, "--", *python, program
     result = run_command(sys.executable, "-m", "rankguard", *command, timeout=240)
     sites = json.loads(output.read_text())["sites"]
     return result, {site["source"].partition("# ")[2]: site for site in sites}
@@ -135,6 +135,7 @@ def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_pa
         "--timeout",
         "12",
         size=2,
+        python=FRESH_PYTHON,  # Only its workers can be found by their environment.
     )
     assert (result.returncode, verdicts(sites)) == (1, {"crashes": "crashed", "hangs": "hung"})
     commands = [Path(f"/proc/{pid}/cmdline") for pid in (tmp_path / "hung").read_text().split()]

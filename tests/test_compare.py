@@ -14,6 +14,7 @@ from tests import evaluations
 from tests.evaluations import CORRECT, FAULTY
 from tests.jobs import (
     ROOT,
+    WARM_PYTHON,
     await_condition,
     run_command,
     start_command,
@@ -32,12 +33,12 @@ world = int(sys.argv[1])
 
 
 @pytest.fixture
-def compare(warm_python, tmp_path, monkeypatch, capsys):
+def compare(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # This process is pytest's.
 
     def run(script, *arguments, options=(), ranks=3):
-        command = *warm_python, script, "{ranks}", *arguments
+        command = *WARM_PYTHON, script, "{ranks}", *arguments
         own = "compare", "--ranks", ranks, "--json", "verdicts.json", "--timeout", 60, *options
         status = main(list(map(str, (*own, "--", *command))))
         results = json.loads(Path("verdicts.json").read_text())["results"]

@@ -2,12 +2,11 @@
 
 import socket
 import struct
-import sys
 import textwrap
 
 import pytest
 
-from tests.jobs import report_on, run_command, torchrun, write_program
+from tests.jobs import PYTHON, report_on, run_command, torchrun, write_program
 
 # Each rank is forked, to save its import of torch, and then ends through Python's own shutdown.
 JOBS = """
@@ -55,7 +54,7 @@ def run_ranks(folder, body, start=FILE, runs=1, env=None):
     imports = "import torch._dynamo" if "model" in body else ""
     source = JOBS.format(start=start, runs=runs, imports=imports, freed_by_all=NO_USERS)
     source += textwrap.dedent(body)
-    return run_command(sys.executable, write_program(folder, source), cwd=folder, env=env)
+    return run_command(*PYTHON, write_program(folder, source), cwd=folder, env=env)
 
 
 @pytest.fixture(scope="module")

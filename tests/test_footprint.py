@@ -16,14 +16,24 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankguard
 from tests import routes
-from tests.jobs import BATCH, PATHS, RAISE, assert_clean, destroy, log_of, run_job
+from tests.jobs import (
+    BATCH,
+    PATHS,
+    RAISE,
+    assert_clean,
+    await_condition,
+    destroy,
+    log_of,
+    run_job,
+    thread_ids,
+)
 from tests.routes import payload
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
-def descriptors_and_threads():
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
 
 
 @pytest.mark.parametrize("action", [{}, RAISE, RAISE | BATCH])
@@ -50,38 +60,47 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
     def program(rank, start):
         start(store=dist.PrefixStore(job, dist.TCPStore("127.0.0.1", store_server.port)))
         routes.flat(payload(rank))
-        before = descriptors_and_threads()
+        opened, started = descriptors(), thread_ids()
         for _ in range(10):
             routes.as_list(payload(rank), dist.new_group())
         rankguard.flush()
-        after = descriptors_and_threads()
-        dist.barrier()  # Gloo closes its sockets to a peer that has ended.
-        return [now - then for now, then in zip(after, before, strict=True)]
 
-    job = "guarded"
-    guarded = run_job(program, 3, init=False, env=env)
+        def gained():
+            return descriptors() - opened, len(thread_ids() - started)
+
+        if job == "guarded":
+            await_condition(lambda: gained() == plain[rank].value)
+        value = gained()
+        dist.barrier()  # Gloo closes its sockets to a peer that has ended.
+        return value
+
     job = "plain"
     plain = run_job(program, 3, init=False, unguarded=range(3))
-    assert_clean(guarded, verified=11)
-    assert [rank.value for rank in guarded] == [rank.value for rank in plain]
+    job = "guarded"
+    assert_clean(run_job(program, 3, init=False, env=env), verified=11)
+    assert min(plain[0].value) >= 10
 
 
 @needs_proc
 def test_a_job_costs_one_thread_and_four_descriptors_until_it_is_disabled(store_server):
     def program(rank, start):
-        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        start(store=dist.PrefixStore(job, dist.TCPStore("127.0.0.1", store_server.port)))
         routes.flat(payload(rank))
-        rankguard.flush()  # The audit starts with a look for old files.
-        guarded, listed = descriptors_and_threads(), threading.enumerate()
-        rankguard.disable()
-        time.sleep(0.2)
-        plain = descriptors_and_threads()
+        if job == "guarded":
+            opened, started = plain[rank].value
+            await_condition(lambda: len(thread_ids()) == started + 1)
+            rankguard.flush()  # The audit starts with a look for old files.
+            assert (descriptors() <= opened + 4, threading.active_count()) == (True, 1)
+            rankguard.disable()
+            await_condition(lambda: len(thread_ids()) == started)
+        value = descriptors(), len(thread_ids())
         dist.barrier()  # Gloo closes its socket to a peer that has ended.
-        return [a - b for a, b in zip(guarded, plain, strict=True)], len(listed)
+        return value
 
-    for rank in run_job(program, init=False):
-        [descriptors, threads], listed = rank.value
-        assert (descriptors <= 4, threads, listed) == (True, 1, 1)
+    job = "plain"
+    plain = run_job(program, init=False, unguarded=(0, 1))
+    job = "guarded"
+    assert_clean(run_job(program, init=False), verified=1)
 
 
 @pytest.mark.parametrize("env", [{}, RAISE | {"RANKGUARD_BATCH": "100000"}])

@@ -20,7 +20,7 @@ from rankguard._cli import main
 from rankguard._gradients.sketch import GRADIENT_BUCKETS, sketch_of
 from rankguard._hooks.shards import Shard
 from tests import trainers
-from tests.jobs import ROOT, await_condition, line_of, torchrun, write_program
+from tests.jobs import ROOT, WARM_PYTHON, await_condition, line_of, torchrun, write_program
 from tests.test_recipes import OFFLINE, require
 from tests.trainers import CORRECT, UNCLEAR, WRONG
 from tests.versions import FSDP_RUNS_ON_CPU
@@ -45,11 +45,11 @@ def compare_command(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def compare(compare_command, warm_python):
+def compare(compare_command):
     def run(name, *arguments, **keywords):
         if not FSDP_RUNS_ON_CPU and ("fsdp" in name or keywords.get("ranks") == 4):
             pytest.skip("this torch runs FSDP on GPUs only")
-        command = *warm_python, trainers.__file__, "{ranks}", name, *arguments
+        command = *WARM_PYTHON, trainers.__file__, "{ranks}", name, *arguments
         return compare_command(*command, **keywords)
 
     return run
@@ -117,10 +117,10 @@ def test_a_finding_can_be_ignored(rule, status, compare):
     assert (run.status, run.answer["findings"][0]["ignored"]) == (status, not status)
 
 
-def test_a_command_that_fails_or_ignores_its_ranks_has_no_verdict(compare_command, warm_python):
-    failed = compare_command(*warm_python, trainers.__file__, "{ranks}", "no such program")
+def test_a_command_that_fails_or_ignores_its_ranks_has_no_verdict(compare_command):
+    failed = compare_command(*WARM_PYTHON, trainers.__file__, "{ranks}", "no such program")
     assert_answer(failed, 2, ["the run on 1 rank failed"])
-    fixed = compare_command(*warm_python, trainers.__file__, "2", "ddp", "{ranks}")
+    fixed = compare_command(*WARM_PYTHON, trainers.__file__, "2", "ddp", "{ranks}")
     assert_answer(fixed, 2, ["both runs had 2 ranks"])
 
 

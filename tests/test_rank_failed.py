@@ -16,6 +16,7 @@ import torch.distributed as dist
 import rankguard
 from tests import stand_in
 from tests.jobs import (
+    PYTHON,
     ROOT,
     assert_clean,
     assert_row,
@@ -42,7 +43,7 @@ def line_with(text):
 
 
 def crash(folder, *words):
-    launcher = (sys.executable,) if "under spawn" in words else torchrun(3)
+    launcher = PYTHON if "under spawn" in words else torchrun(3)
     env = reporting(folder) | {"RANKGUARD": "1"}
     log = run_command(*launcher, PROGRAM, *words, env=env, cwd=folder).stderr
     return log, *report_on(folder / "reports")

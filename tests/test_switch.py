@@ -1,7 +1,6 @@
 """Switching on and off, and the settings."""
 
 import json
-import os
 import sys
 from datetime import timedelta
 
@@ -11,7 +10,7 @@ import torch.distributed as dist
 
 import rankguard
 from tests import routes
-from tests.jobs import assert_clean, run_command, run_job
+from tests.jobs import assert_clean, await_condition, run_command, run_job, thread_ids
 from tests.routes import payload
 
 
@@ -96,18 +95,16 @@ def test_a_destroy_that_was_imported_before_the_guard_is_seen():
         destroy = dist.destroy_process_group
         rankguard.enable(batch=8)
         start()
-        threads = len(os.listdir("/proc/self/task"))
+        before = thread_ids()
         routes.as_list(payload(rank), group := dist.new_group())
+        assert thread_ids() - before
         destroy(group)
         del group
         routes.flat(payload(rank))
-        leaked = len(os.listdir("/proc/self/task")) - threads
+        await_condition(lambda: thread_ids() <= before)
         destroy()
-        return leaked
 
-    ranks = run_job(program, init=False, unguarded=(0, 1))
-    assert_clean(ranks, verified=2)
-    assert ranks[0].value == 0
+    assert_clean(run_job(program, init=False, unguarded=(0, 1)), verified=2)
 
 
 @pytest.mark.parametrize(

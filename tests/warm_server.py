@@ -1,0 +1,142 @@
+"""The server behind `warm.py`. Its stdin is the socket that it listens on."""
+
+import contextlib
+import fcntl
+import gc
+import importlib.util
+import json
+import multiprocessing
+import os
+import pkgutil
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import types
+from importlib.machinery import SourceFileLoader
+
+from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
+
+import rankguard_start
+from tests.preloading import prepare_to_fork
+
+NOT_PRELOADED = "__main__", "pytest_plugin", "triton"
+
+
+def preload_rankguard():
+    """All but the package's own `__init__`, which switches the guard on."""
+    spec = importlib.util.find_spec("rankguard")
+    package = sys.modules["rankguard"] = importlib.util.module_from_spec(spec)
+    for module in pkgutil.walk_packages(package.__path__, "rankguard."):
+        if not any(name in module.name for name in NOT_PRELOADED):
+            importlib.import_module(module.name)
+    del sys.modules["rankguard"]
+
+
+def serve():
+    """Returns only in a child, with its caller's connection. It ends when its parent does."""
+    listener, parent, callers = socket.socket(fileno=0), os.getppid(), {}
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake.fileno())
+    while os.getppid() == parent:
+        ready = select.select([listener, woken], [], [], 1)[0]
+        if woken in ready:
+            woken.recv(4096)
+        if listener in ready:
+            caller = listener.accept()[0]
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for each in (woken, wake, *callers.values()):
+                    each.close()
+                listener.detach()  # The caller's stdin takes its place.
+                return caller
+            callers[pid] = caller
+        while callers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with callers.pop(ended[0]) as caller, contextlib.suppress(OSError):
+                caller.send(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+    os._exit(0)
+
+
+def stand_in_for(caller):
+    """Returns its arguments and environment."""
+    for number, stream in enumerate(socket.recv_fds(caller, 1, 3)[1]):
+        os.dup2(stream, number)
+        os.close(stream)
+    arguments, environment, folder = json.loads(caller.makefile().readline())
+    os.chdir(folder)
+    os.setsid()
+    # If the caller is killed its socket closes, and the SIGIO for that ends this process's group.
+    fcntl.fcntl(caller, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)
+    caller.send(b"%d\n" % os.getpid())
+    caller.detach()
+    return arguments, environment
+
+
+def fork_workers(count):
+    """Gives torchrun warm workers that are its own children, for their pids and statuses matter.
+
+    In a worker it returns the arguments and environment that torchrun starts it with.
+    """
+    idle = []
+    for _ in range(count):
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+        if (pid := os.fork()) == 0:
+            for pipe in (ours, *(pipe for _, pipe in idle)):
+                pipe.close()
+            os.setsid()
+            with theirs, contextlib.suppress(EOFError):
+                return theirs.recv()
+            os._exit(0)
+        theirs.close()
+        idle.append((pid, ours))
+
+    class Worker(subprocess.Popen):
+        def _execute_child(self, *arguments):
+            if not idle:  # It is a restart.
+                return super()._execute_child(*arguments)
+            (self.pid, pipe), self._child_created = idle.pop(0), True
+            with pipe:
+                return pipe.send((self.args[1:], self.environment))
+
+        def __init__(self, *, env, **options):
+            self.environment = env
+            super().__init__(env=env, **options)
+
+    subprocess_handler.Popen = Worker
+    return None
+
+
+def run(arguments, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    if arguments[0] == "-u":
+        arguments = arguments[1:]
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(write_through=True)
+    rankguard_start.start()
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if arguments[0] == "-m":
+        sys.argv, sys.path[0] = list(arguments[1:]), os.getcwd()
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, main.__file__ = list(arguments), os.path.abspath(arguments[0])
+        sys.path[0] = os.path.dirname(main.__file__)
+        exec(SourceFileLoader("__main__", main.__file__).get_code(None), vars(main))
+
+
+if __name__ == "__main__":
+    prepare_to_fork()
+    preload_rankguard()
+    gc.freeze()
+    arguments, environment = request = stand_in_for(serve())
+    if "--nproc-per-node" in arguments[:3]:
+        request = fork_workers(int(arguments[3])) or request
+    run(*request)
