@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rankguard
+from rankguard._exchange.roster import Roster
 from tests import stand_in
 from tests.jobs import (
     PYTHON,
@@ -131,6 +132,21 @@ def test_the_victims_of_victims_blame_nobody_else(fate, culprit):
     assert (log.count(FAILED), "rankguard: hang" in log) == (1, False), log
     found = [finding for rank in ranks for finding in rank.findings]
     assert {(finding.kind, finding.culprits) for finding in found} == {("rank_failed", (culprit,))}
+
+
+def test_a_store_that_goes_while_the_survivors_elect_one_to_speak_does_not_silence_them():
+    def program(rank):
+        def is_first_to(roster, act):
+            raise ConnectionResetError
+
+        dist.barrier()
+        if rank == 2:
+            time.sleep(0.2)
+            dies()
+        Roster.is_first_to = is_first_to
+        catching(dist.barrier)
+
+    assert log_of(run_job(program, 3, dying=(2,))).count(FAILED) == 1
 
 
 def test_a_slow_rank_does_not_blame_those_that_timed_out_waiting_for_it(tmp_path):

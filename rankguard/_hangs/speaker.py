@@ -67,4 +67,7 @@ class Speaker:
         """For what a launcher may tell too, which may find no store."""
         if not self._program.is_first_on_host(act):
             return False
-        return not has_store or self._peers.mailbox.is_first_to(act)
+        try:
+            return not has_store or self._peers.mailbox.is_first_to(act)
+        except OSError:  # The store has just gone, and the rest of this host has left it to us.
+            return True
