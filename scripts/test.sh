@@ -16,4 +16,4 @@ ruff format --check .
 mypy
 lint-imports --no-cache
 # Many tests wait for a timeout, so there are more workers than two cores could keep busy.
-pytest --numprocesses 4 --dist worksteal "$@"
+pytest --numprocesses 6 --dist worksteal "$@"

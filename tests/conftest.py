@@ -5,19 +5,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
-from tests.preloading import prepare_to_fork
+import tests.preloading  # noqa: F401
 
-prepare_to_fork()
 for name in [name for name in os.environ if name.startswith("RANKGUARD")]:
     del os.environ[name]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
+os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -72,3 +72,24 @@ def pytest_collection_finish():
 def pytest_unconfigure():
     """Triton would report its frozen objects as leaks."""
     gc.unfreeze()
+
+
+def pytest_collection_modifyitems(items):
+    """Under `@pytest.mark.thinned("env", every=3)`, each case runs with the first `env`, but only
+    every third case runs with each of the others. The rest are repeats.
+    """
+    from tests.jobs import repeat
+
+    cases, values = defaultdict(list), defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("thinned"):
+            others = dict(item.callspec.params)
+            value = _place(values[item.function], others.pop(*marker.args))
+            if value and (_place(cases[item.function], others) - value) % marker.kwargs["every"]:
+                item.add_marker(repeat)
+
+
+def _place(seen, value):
+    if value not in seen:
+        seen.append(value)
+    return seen.index(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import inspect
 import io
 import json
@@ -19,6 +20,7 @@ import textwrap
 import time
 import traceback
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -51,6 +53,11 @@ PYTHON = FRESH_PYTHON if THOROUGH or os.environ.get("LIBRARIES") else WARM_PYTHO
 
 repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats another test: set THOROUGH=1")
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
+
+
+def seeds(count):
+    """All but the first third are repeats."""
+    return [pytest.param(seed, marks=[repeat] * (3 * seed >= count)) for seed in range(count)]
 
 
 def each_with(extra, environments):
@@ -129,6 +136,7 @@ def run_job(
     """
 
     def main(rank, folder):
+        gc.freeze()  # To visit what earlier tests have left would copy its pages.
         for stream, number in (("stdout", 1), ("stderr", 2)):
             file = open(f"{folder}/{rank}.{stream}", "w", buffering=1)  # noqa: SIM115
             os.dup2(file.fileno(), number)
@@ -193,6 +201,28 @@ def run_job(
     return ranks
 
 
+def in_one_job(programs):
+    """A program that runs these in turn, and returns by name the `Rank` that each would have had.
+
+    It has the findings and the counts that were added while that one ran.
+    """
+
+    def added(after, before):
+        return dict(Counter(after) - Counter(before)) if isinstance(after, dict) else after - before
+
+    def program(rank):
+        outcomes = {}
+        for name, each in programs.items():
+            known, before = len(rankguard.findings()), vars(rankguard.stats())
+            value = each(rank)
+            rankguard.flush()
+            counts = {key: added(now, before[key]) for key, now in vars(rankguard.stats()).items()}
+            outcomes[name] = Rank(value, rankguard.findings()[known:], rankguard.Stats(**counts))
+        return outcomes
+
+    return program
+
+
 def destroy():
     """Torch 2.6 deadlocks when a group frees its backend while holding the GIL, so outlive it."""
     groups = filter(
@@ -221,7 +251,9 @@ def _await(processes, timeout, dying):
     while time.monotonic() < deadline and any(process.is_alive() for process in processes):
         if any(process.exitcode and n not in dying for n, process in enumerate(processes)):
             deadline = min(deadline, time.monotonic() + 2)
-        time.sleep(0.005)
+        if running := [process.sentinel for process in processes if process.is_alive()]:
+            multiprocessing.connection.wait(running, 0.1)
+        time.sleep(0.001)  # A sentinel closes a moment before its process can be collected.
     statuses = [process.exitcode for process in processes]
     for process in processes:
         if process.is_alive():

@@ -1,16 +1,24 @@
-"""What a process does before ranks are forked from it."""
+"""Import this in a process that ranks will be forked from."""
 
 import importlib
 import os
 
-import torch
+os.environ["OMP_NUM_THREADS"] = "1"  # A rank must inherit no thread pool.
+torch = importlib.import_module("torch")
+torch.set_num_threads(1)
+# After a fork torch rebuilds its pool at the next use, and aborts if two threads do so at once.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
-_MODULES = "_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.tensor"
-
-
-def prepare_to_fork():
-    torch.set_num_threads(1)  # A rank must inherit no thread pool.
-    # After a fork torch rebuilds its pool at the next use, and aborts if two threads do so at once.
-    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-    for module in _MODULES:
-        importlib.import_module(f"torch.{module}")
+# Otherwise each rank would import these for itself.
+for module in (
+    "encodings.idna",
+    "structlog",
+    "torch._dynamo",
+    "torch._dynamo.backends.common",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.debug",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.experimental",
+):
+    importlib.import_module(module)

@@ -28,6 +28,7 @@ from rankguard._logging.log_context import copy_log_context, decode_log_context
 from tests import routes
 from tests.jobs import (
     DEEP,
+    FRESH_PYTHON,
     RAISE,
     await_condition,
     log_of,
@@ -341,7 +342,9 @@ def test_a_finding_imports_nothing_that_would_delay_its_alert_or_hang_a_fork(tmp
         dist.destroy_process_group()
     """
     env = {"RANKGUARD_REPORT": str(tmp_path / "reports")}
-    result = run_command(*torchrun(2), write_program(tmp_path, source), env=env)
+    result = run_command(
+        *torchrun(2, python=FRESH_PYTHON), write_program(tmp_path, source), env=env
+    )
     assert (result.returncode, "label_mismatch" in result.stderr) == (0, True), result.stderr
 
 

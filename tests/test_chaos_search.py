@@ -27,7 +27,7 @@ def search(tmp_path, body, *options, size=3, python=PYTHON):
     """The result, and the verdicts by the comment on each site's line."""
     source = write_program(tmp_path, body).read_text()
     folder = tmp_path / "a [b], c"
-    program = write_program(folder, f"{PRELUDE}{source}\nsys.exit(not launch(main, {size}))")
+    program = write_program(folder, f"{PRELUDE}{source}\nassert launch(main, {size})")
     output = tmp_path / "verdicts.json"
     command = "chaos", "--json", output, *options, "--", *python, program
     result = run_command(sys.executable, "-m", "rankguard", *command, timeout=240)

@@ -87,6 +87,7 @@ def test_a_correct_program_has_no_finding(name, compare):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", ["sampler_order", "padding_in_metric", "zigzag_loss", "fused_qkv"])
+@pytest.mark.thinned("ranks", every=2)
 def test_other_numbers_of_ranks(name, ranks, compare):
     run = compare(evaluations.__file__, name, ranks=ranks)
     assert {each["verdict"] for each in run.found} == {FAULTY[name].verdict}, run

@@ -17,7 +17,16 @@ from rankguard._model.finding import KINDS
 from rankguard._model.settings import GATE_SYNTAX, variable_for
 from rankguard._runtime import checks
 from tests import routes
-from tests.jobs import DEEP, ROOT, assert_clean, run_command, run_job, torchrun, write_program
+from tests.jobs import (
+    DEEP,
+    FRESH_PYTHON,
+    ROOT,
+    assert_clean,
+    run_command,
+    run_job,
+    torchrun,
+    write_program,
+)
 from tests.versions import REDUCE_OP_IS_VISIBLE
 
 
@@ -129,7 +138,9 @@ def test_every_link_leads_somewhere():
 
 def test_getting_started_shows_real_output():
     shown = page("getting-started.md").split("examples/evaluate.py\n")[1].split("```")[0]
-    result = run_command(*torchrun(2), ROOT / "examples" / "evaluate.py", env={"RANKGUARD": "1"})
+    result = run_command(
+        *torchrun(2, python=FRESH_PYTHON), ROOT / "examples" / "evaluate.py", env={"RANKGUARD": "1"}
+    )
     assert len(lines := shown.splitlines()) == 2
     assert set(lines) <= set((result.stdout + result.stderr).splitlines())
 

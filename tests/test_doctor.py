@@ -19,6 +19,7 @@ from rankguard._doctor.launch import _slurm_variables
 from tests import faults, stand_in
 from tests.jobs import (
     LARGE,
+    PYTHON,
     RAISE,
     assert_clean,
     run_command,
@@ -29,7 +30,7 @@ from tests.jobs import (
 )
 from tests.versions import GLOO_HAS_ALL_OPS
 
-DOCTOR = sys.executable, "-m", "rankguard", "doctor"
+DOCTOR = *PYTHON, "-m", "rankguard", "doctor"
 
 
 def ops_run(report):
@@ -109,7 +110,7 @@ def test_one_rank_gives_no_verdict_on_order():
 
 
 def test_alone_it_ends_its_processes_when_it_is_terminated():
-    with start_command(*DOCTOR) as process:
+    with start_command(sys.executable, "-m", "rankguard", "doctor") as process:
         children, deadline = (
             Path(f"/proc/{process.pid}/task/{process.pid}/children"),
             time.time() + 60,

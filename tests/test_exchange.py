@@ -14,6 +14,7 @@ from rankguard._report.ledger import Tally
 from rankguard._report.reporter import reporter
 from rankguard._runtime.checks import COMPARISONS
 from rankguard._runtime.settlement import Scope
+from tests.jobs import repeat, seeds
 from tests.simulation import World
 from tests.test_simulation import assert_accounts, mesh, random_call, run_out
 
@@ -125,7 +126,7 @@ def test_with_any_delays_a_right_value_passes_and_a_wrong_one_fails(check, seed)
         assert outcomes_of(values) - {"passed"} == ({"failed"} if values[0].is_wrong else set())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_whoever_dies_leaves_or_has_no_value_every_value_ends_with_an_outcome(seed):
     size = 4 + seed % 12
     unguarded = [seed % size] if seed % 4 == 0 else []
@@ -155,7 +156,7 @@ def test_whoever_dies_leaves_or_has_no_value_every_value_ends_with_an_outcome(se
         assert rank.tally.seen == rank.tally.verified + rank.tally.skipped.total()
 
 
-@pytest.mark.parametrize("calls", [128, 129])
+@pytest.mark.parametrize("calls", [pytest.param(128, marks=repeat), 129])
 def test_a_large_job_has_a_result_however_many_calls_a_round_has(calls):
     world = World(1024, seed=1)
     key = world.new_group(range(world.size))

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import ROOT, report_on, run_command, run_job, torchrun, write_program
+from tests.jobs import PYTHON, ROOT, report_on, run_command, run_job, torchrun, write_program
 from tests.routes import payload
 
 SAMPLE = ROOT / "tests" / "data" / "report-v1"  # An error and a warning, and 10 calls verified.
@@ -281,7 +281,7 @@ def test_a_clean_report_has_no_annotation_and_a_warning_is_a_warning(folder, cli
 def test_run_prints_annotations_on_lines_of_their_own_and_writes_the_page(tmp_path):
     write_program(tmp_path, JOB, "job.py")
     options = "--format", "github", "--html", "page.html", "--require-complete"
-    command = sys.executable, "-m", "rankguard", "run", *options, "--", sys.executable, "job.py"
+    command = sys.executable, "-m", "rankguard", "run", *options, "--", *PYTHON, "job.py"
     result = run_command(*command, cwd=tmp_path, env={"GITHUB_WORKSPACE": ""})
     [(level, properties, _)] = commands_in(result.stdout)
     assert (result.returncode, level) == (1, "error")
@@ -342,7 +342,7 @@ ENDINGS = """
 def test_a_rank_that_dies_of_an_exception_is_incomplete(process, ending, crashed, tmp_path):
     program = write_program(tmp_path, ENDINGS.format(ending=ending))
     env = {"RANKGUARD": "1", "RANKGUARD_REPORT": str(tmp_path)}
-    run_command(sys.executable, program, process, env=env)
+    run_command(*PYTHON, program, process, env=env)
     assert report_on(tmp_path)[0] == 0
     status, merged = report_on(tmp_path, "--require-complete")
     assert (status, merged["crashed_ranks"]) == (2 * bool(crashed), crashed)

@@ -9,14 +9,20 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import ACCELERATOR_PATH, FAULTS, PATHS, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import (
+    ACCELERATOR_PATH,
+    FAULTS,
+    PATHS,
+    RAISE,
+    REPAIR,
+    assert_clean,
+    in_one_job,
+    run_job,
+)
 from tests.routes import GATHERS, ROOTED, payload, senders
 
 MISORDER = faults.recovered(4)
 IN_ORDER = (0, 1, 2, 3)
-FAULTY_ROUTES = [(name, fault) for name in GATHERS for fault in FAULTS]
-# That fault moves the payload to a second backend, which the barrier does not wait for.
-FAULTY_ROUTES.remove(("completed_by_barrier", "large"))
 
 
 def gather_by(name):
@@ -27,35 +33,40 @@ def gather_by(name):
     return program
 
 
-def receivers(ranks, name):
-    return ranks[:1] if name in ROOTED else ranks
+def by_every_route(size=2, but=(), **options):
+    """One job takes them all. Yields each route's name with each of its receivers' outcomes."""
+    names = [name for name in GATHERS if name not in but]
+    if options.get("fault") == "large":
+        # That fault moves the payload to a second backend, which the barrier does not wait for.
+        names.remove("completed_by_barrier")
+    ranks = run_job(in_one_job({name: gather_by(name) for name in names}), size, **options)
+    for name in names:
+        for rank in ranks[:1] if name in ROOTED else ranks:
+            yield name, rank.value[name]
 
 
-@pytest.mark.parametrize("name", GATHERS)
-def test_a_sound_gather_is_verified(name):
-    ranks = run_job(gather_by(name))
-    calls = 2 if name.startswith("objects") else 1
-    assert_clean(receivers(ranks, name), verified=calls)
-    assert ranks[0].value == (0, 1)
-    assert ranks[0].stats.indistinguishable == calls - 1  # The objects' sizes are equal.
+def test_a_sound_gather_is_verified():
+    for name, outcome in by_every_route():
+        calls = 2 if name.startswith("objects") else 1
+        assert (outcome.value, outcome.findings) == ((0, 1), []), name
+        assert (outcome.stats.verified, outcome.stats.unverified) == (calls, {}), name
+        assert outcome.stats.indistinguishable == calls - 1, name  # The objects' sizes are equal.
 
 
-@pytest.mark.parametrize(("name", "fault"), FAULTY_ROUTES)
-def test_a_misorder_is_recovered_and_repaired(name, fault):
-    for rank in receivers(run_job(gather_by(name), 4, fault=fault, env=REPAIR), name):
-        [finding] = rank.findings
-        assert (finding.kind, finding.recovered_ranks) == ("order_mismatch", MISORDER)
-        assert finding.repaired
-        assert finding.site.startswith(routes.__file__)
-        assert rank.value == IN_ORDER
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_misorder_is_recovered_and_repaired(fault):
+    for name, outcome in by_every_route(4, fault=fault, env=REPAIR):
+        found = [(f.kind, f.recovered_ranks, f.repaired) for f in outcome.findings]
+        assert (found, outcome.value) == ([("order_mismatch", MISORDER, True)], IN_ORDER), name
+        assert outcome.findings[0].site.startswith(routes.__file__), name
 
 
-@pytest.mark.parametrize(("name", "fault"), [r for r in FAULTY_ROUTES if r[0] != "compiled"])
-def test_the_accelerator_path_catches_the_same_misorders(name, fault):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_accelerator_path_catches_the_same_misorders(fault):
     env = ACCELERATOR_PATH | (REPAIR if fault == "large" else {})
-    for rank in receivers(run_job(gather_by(name), 4, fault=fault, env=env), name):
-        assert [finding.recovered_ranks for finding in rank.findings] == [MISORDER]
-        assert rank.value == (IN_ORDER if fault == "large" else MISORDER)
+    for name, outcome in by_every_route(4, but=["compiled"], fault=fault, env=env):
+        assert [finding.recovered_ranks for finding in outcome.findings] == [MISORDER], name
+        assert outcome.value == (IN_ORDER if fault == "large" else MISORDER), name
 
 
 def test_log_reports_and_leaves_the_data_as_the_backend_gave_it():

@@ -20,7 +20,7 @@ from rankguard._cli import main
 from rankguard._gradients.sketch import GRADIENT_BUCKETS, sketch_of
 from rankguard._hooks.shards import Shard
 from tests import trainers
-from tests.jobs import ROOT, WARM_PYTHON, await_condition, line_of, torchrun, write_program
+from tests.jobs import ROOT, WARM_PYTHON, await_condition, line_of, repeat, torchrun, write_program
 from tests.test_recipes import OFFLINE, require
 from tests.trainers import CORRECT, UNCLEAR, WRONG
 from tests.versions import FSDP_RUNS_ON_CPU
@@ -85,7 +85,9 @@ IN_BFLOAT16 = (
 )
 
 
-@pytest.mark.parametrize("name", IN_BFLOAT16.split())
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[repeat] * (at % 2)) for at, n in enumerate(IN_BFLOAT16.split())]
+)
 def test_in_bfloat16_and_on_three_ranks(name, compare):
     words = WRONG[name][1] if name in WRONG else ()
     assert_answer(compare(name, "bfloat16", ranks=3), int(name in WRONG), words, ranks=3)

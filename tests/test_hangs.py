@@ -224,6 +224,7 @@ CYCLES = opposite_orders, both_receive, both_send, tags_differ, message_against_
 
 @pytest.mark.parametrize("program", CYCLES)
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env", every=2)
 def test_a_cycle_is_shown_and_can_end_the_job(program, env, tmp_path):
     ranks = run_job(program, env=env | EXIT | reporting(tmp_path), dying=(0, 1), timeout=15)
     log = log_of(ranks)

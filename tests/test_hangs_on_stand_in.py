@@ -183,6 +183,7 @@ def never_waits():
 
 @pytest.mark.parametrize("env", [{}, NEVER], ids=["default", "no notices"])
 @pytest.mark.parametrize("call", [blocking, awaited, goes_on_launching, never_waits])
+@pytest.mark.thinned("env", every=4)
 def test_the_hang_is_logged_written_and_handed_on_before_the_watchdog_aborts(call, env, tmp_path):
     def program(rank):
         if rank == 1:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._exchange import budget
 from rankguard._runtime.thread import Audit
-from tests.jobs import ACCELERATOR_PATH, RAISE, repeat, run_job
+from tests.jobs import ACCELERATOR_PATH, RAISE, THOROUGH, repeat, run_job
 from tests.versions import STORE_HAS_QUEUES
 
 pytestmark = pytest.mark.skipif(
@@ -49,10 +49,11 @@ class Saboteur:
         code = frame.f_code
         if not code.co_filename.startswith(PACKAGE):
             return None
-        is_hook = code.co_name in HOOKS and "_hooks" in code.co_filename
         line = code.co_filename, frame.f_lineno
-        is_spared = is_hook or linecache.getline(*line).strip().startswith(NOT_OURS)
-        if self.is_armed and event == "line" and not is_spared and line not in self.lines:
+        if line in self.lines or event != "line" or not self.is_armed:
+            return self
+        is_hook = code.co_name in HOOKS and "_hooks" in code.co_filename
+        if not is_hook and not linecache.getline(*line).strip().startswith(NOT_OURS):
             self.lines.add(line)
             self.is_armed = False
             raise self.error(f"at {line}")
@@ -91,12 +92,12 @@ def gather(rank, value, around=contextlib.nullcontext, async_op=False):
     return interrupted
 
 
-def start_afresh():
+def start_afresh(**settings):
     """Returns how many calls had been left without a verdict or a reason."""
     rankguard.flush()
     dist.barrier()
     pending = rankguard.stats().unverified.get("check still pending", 0)
-    rankguard.enable(accelerator_path="RANKGUARD_ACCELERATOR_PATH" in os.environ)
+    rankguard.enable(**{"accelerator_path": "RANKGUARD_ACCELERATOR_PATH" in os.environ} | settings)
     return pending
 
 
@@ -105,31 +106,37 @@ def all_agree(flag):
     return bool(tensor)
 
 
+WAYS = {  # The settings, and whether the call is asynchronous.
+    "raise": ({"action": "raise"}, False),
+    "accelerator": ({"action": "log", "accelerator_path": True}, True),
+    "log": ({"action": "log"}, False),
+    "awaited": ({"action": "log"}, True),
+}
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize(
-    ("error", "env", "async_op"),
+    "ways",
     [
-        (ZeroDivisionError, RAISE, False),
-        (ZeroDivisionError, ACCELERATOR_PATH, True),
-        (KeyboardInterrupt, RAISE, False),
-        (KeyboardInterrupt, {}, True),
-        pytest.param(KeyboardInterrupt, ACCELERATOR_PATH, True, marks=repeat),
-        pytest.param(KeyboardInterrupt, {}, False, marks=repeat),
-        pytest.param(ZeroDivisionError, {}, False, marks=repeat),
-        pytest.param(ZeroDivisionError, {}, True, marks=repeat),
+        pytest.param(WAYS, id="each line in the first way that reaches it"),
+        *(pytest.param([way], id=way, marks=repeat) for way in list(WAYS)[1:]),
     ],
 )
-def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(error, async_op, env):
+def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(ways, error):
     def program(rank):
         saboteur, calls, reached = Saboteur(error), 0, 0
-        while not all_agree(saboteur.is_armed):
-            around = saboteur.armed if rank == 1 else contextlib.nullcontext
-            reached += gather(rank, calls, around, async_op)
-            gather(rank, calls + 1)
-            calls += 2
-            assert start_afresh() == 0
+        around = saboteur.armed if rank == 1 else contextlib.nullcontext
+        for settings, async_op in map(WAYS.get, ways):
+            saboteur.is_armed = False
+            start_afresh(**settings)
+            while not all_agree(saboteur.is_armed):
+                reached += gather(rank, calls, around, async_op)
+                gather(rank, calls + 1)
+                calls += 2
+                assert start_afresh(**settings) == 0
         return len(saboteur.lines), reached, calls
 
-    peer, victim = run_job(program, env=env, internal_errors=True, timeout=150)
+    peer, victim = run_job(program, internal_errors=True, timeout=300)
     lines, reached, calls = victim.value
     assert lines > 150
     assert reached == (lines if error is KeyboardInterrupt else 0)
@@ -139,7 +146,9 @@ def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(error, async_op,
     assert "internal error" not in peer.stderr
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    "error", [pytest.param(ZeroDivisionError, marks=repeat), KeyboardInterrupt]
+)
 def test_an_exception_at_any_line_of_an_all_reduce_never_slips_its_number_into_a_finding(error):
     def program(rank):
         saboteur, count = Saboteur(error), dist.group.WORLD._get_sequence_number_for_group
@@ -159,7 +168,7 @@ def test_an_exception_at_any_line_of_an_all_reduce_never_slips_its_number_into_a
             start_afresh()
         return len(saboteur.lines), reached
 
-    peer, victim = run_job(program, internal_errors=True, timeout=150)
+    peer, victim = run_job(program, internal_errors=True, timeout=300)
     lines, reached = victim.value
     assert lines > 100
     assert reached == (lines if error is KeyboardInterrupt else 0)
@@ -167,7 +176,7 @@ def test_an_exception_at_any_line_of_an_all_reduce_never_slips_its_number_into_a
     assert peer.stats.paired > lines
 
 
-@pytest.mark.parametrize("env", ENVIRONMENTS[:2])
+@pytest.mark.parametrize("env", [pytest.param({}, marks=repeat), RAISE], ids=["log", "raise"])
 def test_an_exception_at_any_line_of_the_audit_costs_only_verdicts(env):
     def program(rank):
         saboteur, serve, calls = Saboteur(ZeroDivisionError), Audit._serve, 0
@@ -190,7 +199,7 @@ def test_an_exception_at_any_line_of_the_audit_costs_only_verdicts(env):
             rankguard.flush()
         return lines, calls
 
-    ranks = run_job(program, env=env, internal_errors=True, timeout=150)
+    ranks = run_job(program, env=env, internal_errors=True, timeout=300)
     lines, calls = ranks[1].value
     assert lines > 200
     for rank in ranks:
@@ -221,13 +230,13 @@ def test_every_exception_of_a_real_signal_handler_reaches_the_program(env):
         gc.disable()  # Python drops what is raised in a finalizer, as of earlier tests' garbage.
         signal.signal(signal.SIGALRM, handler)
         caught = 0
-        for step in range(200):
+        for step in range(200 if THOROUGH else 80):
             caught += gather(rank, step, deadline if rank == 1 else contextlib.nullcontext)
             gather(rank, step)
             start_afresh()
         return len(raised), caught
 
-    peer, victim = run_job(program, env=env, timeout=150)
+    peer, victim = run_job(program, env=env, timeout=300)
     raised, caught = victim.value
     assert raised == caught > 20, victim.stderr
     assert peer.findings == victim.findings == []

@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.jobs import assert_clean, log_of, report_on, run_job
+from tests.jobs import THOROUGH, assert_clean, log_of, report_on, run_job
 from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
 SIZE = 3
-MUTANTS = int(os.environ.get("MUTANTS", "21"))
+MUTANTS = int(os.environ.get("MUTANTS", 21 if THOROUGH else 7))
 MUTATIONS = ("dropped", "added", "moved", "resized", "root", "op", "dtype")
 CALLS = {
     "all_reduce": "dist.all_reduce({x}, dist.ReduceOp.{op}, {group})",

@@ -45,6 +45,7 @@ def origin(program, size=3, **options):
 @pytest.mark.parametrize(
     "wrap", [DDP, *(pytest.param(w, marks=needs_fsdp) for w in (fsdp2, fsdp1))]
 )
+@pytest.mark.thinned("env", every=3)
 def test_a_nan_in_one_ranks_input(wrap, env):
     step, culprits, finding = origin(lambda _: train(wrap(Net()), None, 20, spoilt(9, 2)), env=env)
     assert (step, culprits) == (9, (2,))

@@ -71,6 +71,7 @@ def every_gather(rank):
 
 @contracts
 @pytest.mark.parametrize("env", [{}, RAISE, RAISE | BATCH], ids=["log", "raise", "batched"])
+@pytest.mark.thinned("contract", every=3)
 def test_every_route_is_verified(contract, env):
     root, other = on_nccl(every_gather, 2, contract, lag_ms=5, env=env)
     assert_clean([root, other])
@@ -81,6 +82,7 @@ def test_every_route_is_verified(contract, env):
 
 @contracts
 @pytest.mark.parametrize("env", [{}, REPAIR], ids=["log", "repair"])
+@pytest.mark.thinned("contract", every=2)
 def test_a_misorder_is_caught_on_every_route(contract, env):
     root = on_nccl(every_gather, 4, contract, lag_ms=5, fault="miswired", env=env)[0]
     order = (0, 1, 2, 3) if env else faults.recovered(4)

@@ -7,7 +7,7 @@ import torch.distributed._functional_collectives as funcol
 
 import rankguard
 from tests import faults, routes
-from tests.jobs import FAULTS, PATHS, RAISE, REPAIR, assert_clean, run_job
+from tests.jobs import FAULTS, PATHS, RAISE, REPAIR, assert_clean, in_one_job, run_job
 from tests.routes import payload
 from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
@@ -86,19 +86,18 @@ def test_sound_calls_are_verified(env):
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("call", CALLS)
-def test_a_chunk_on_the_wrong_rank_is_traced_to_its_owner(call, fault, env):
+def test_a_chunk_on_the_wrong_rank_is_traced_to_its_owner(fault, env):
     wiring = faults.rotate_all_but_first(4)
-    ranks = run_job(lambda rank: call(chunks(rank)), 4, fault=fault, env=env)
+    programs = {call.__name__: lambda rank, call=call: call(chunks(rank)) for call in CALLS}
+    ranks = run_job(in_one_job(programs), 4, fault=fault, env=env)
     for number, rank in enumerate(ranks):
-        if "all_to_all" in call.__name__:
-            [finding] = rank.findings
-            assert finding.recovered_ranks == faults.recovered(4)
-            assert number == 0 or f"sent to rank {wiring[number]}" in finding.detail
-        elif number == 0:
-            assert rank.findings == []
-        else:
-            assert rank.findings[-1].recovered_ranks == (wiring[number],)
+        for name, outcome in rank.value.items():
+            found = [finding.recovered_ranks for finding in outcome.findings]
+            if "all_to_all" in name:
+                assert found == [faults.recovered(4)], name
+                assert number == 0 or f"sent to rank {wiring[number]}" in outcome.findings[0].detail
+            else:
+                assert found[-1:] == ([(wiring[number],)] if number else []), name
         assert set(rank.kinds) <= {"order_mismatch"}
 
 

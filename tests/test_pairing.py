@@ -76,6 +76,7 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 @pytest.mark.parametrize("env", SETTINGS)
+@pytest.mark.thinned("env", every=3)
 def test_every_route_is_paired_and_its_label_counts(route, env):
     def program(rank):
         route(ones(2))
@@ -424,6 +425,7 @@ def pipeline(rank):
     ],
 )
 @pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
+@pytest.mark.thinned("env", every=2)
 def test_torchs_own_ways_to_train_are_all_paired(program, env):
     assert_all_paired(run_job(program, env=env | RAISE))
 

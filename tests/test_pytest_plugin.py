@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.jobs import ROOT, write_program
+from tests.jobs import PYTHON, ROOT, write_program
 
 WORKER = """
     import sys, torch, torch.distributed as dist
@@ -61,6 +61,13 @@ SUITE = """
 """
 
 
+def run_pytest(pytester, *options):
+    """With the plugin."""
+    plugins = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
+    temporary = f"--basetemp={pytester.path / 'temporary'}"
+    return pytester.run(*PYTHON, "-m", "pytest", temporary, *plugins, *options, timeout=120)
+
+
 def test_the_test_that_had_an_error_finding_fails(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     write_program(pytester.path, WORKER, "worker.py")
@@ -109,8 +116,7 @@ def test_a_misused_marker_fails_its_test_and_an_unwritable_folder_only_warns(pyt
                         assert launch(lambda rank: worker.gather(rank, aliased), 2)
         """
     )
-    options = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
-    result = pytester.runpytest_subprocess(*options, timeout=120)
+    result = run_pytest(pytester)
     result.stdout.fnmatch_lines(["*names '', not one of: order_mismatch*", "*2 failed, 1 passed*"])
     assert result.stderr.str().count("cannot keep the reports") == 1
 
@@ -153,8 +159,7 @@ def test_a_job_in_pytests_own_process_fails_the_test_that_made_the_call(pytester
         def test_innocent(job): rankguard.flush()
         """
     )
-    options = "-v", "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
-    result = pytester.runpytest_subprocess(*options, timeout=120)
+    result = run_pytest(pytester, "-v")
     result.stdout.fnmatch_lines(["*test_guilty FAILED*", "*test_innocent PASSED*"])
 
 
@@ -185,8 +190,7 @@ def small_suite(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     write_program(pytester.path, WORKER, "worker.py")
     write_program(pytester.path, SMALL_SUITE, "test_suite.py")
-    plugins = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest"
-    return lambda *options: pytester.runpytest_subprocess(*plugins, *options, timeout=120)
+    return lambda *options: run_pytest(pytester, *options)
 
 
 @pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])

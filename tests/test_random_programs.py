@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import rankguard
 from tests import faults
-from tests.jobs import DEEP, assert_clean, run_job
+from tests.jobs import DEEP, THOROUGH, assert_clean, run_job
 
 SIZE = 4
 SUBGROUPS = ([0, 1, 2, 3], [0, 2, 3], [1, 3], [2])
 GATHERS = ("list", "strided", "flat", "in_place", "coalesced", "gather")
 OTHERS = ("scatter", "all_to_all", "reduce_scatter", "all_reduce", "barrier")
 DTYPES = (torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8)
-EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", "12"))
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 12 if THOROUGH else 5))
 several_jobs = settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
 
 

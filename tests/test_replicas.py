@@ -376,6 +376,7 @@ def test_an_embedding_that_renormalizes_the_rows_it_looks_up():
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize(("index", "bit"), [(3, 0), (3, 22), (127, 0), (127, 22)])
+@pytest.mark.thinned("env", every=4)
 def test_one_flipped_bit_points_at_the_hardware(index, bit, env):
     """The value at 127 is among those that are sampled."""
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import ROOT, run_command, run_job, start_command, torchrun, write_program
+from tests.jobs import PYTHON, ROOT, run_command, run_job, start_command, torchrun, write_program
 from tests.routes import payload
 
 RANKGUARD = sys.executable, "-m", "rankguard"
@@ -406,7 +406,7 @@ def test_run_passes_a_clean_job_and_its_options_on(tmp_path):
         """,
     )
     options = "--action", "raise", "--ignore", "aliased_output"
-    assert run_command(*RANKGUARD, "run", *options, "--", sys.executable, program).returncode == 0
+    assert run_command(*RANKGUARD, "run", *options, "--", *PYTHON, program).returncode == 0
 
 
 @pytest.mark.parametrize(("options", "value"), [(["--deep"], "1"), (["--deep", "off"], "off")])

@@ -19,12 +19,14 @@ from tests import faults, routes
 from tests.jobs import (
     ACCELERATOR_PATH,
     BATCH,
+    FRESH_PYTHON,
     LAZY,
     RAISE,
     ROOT,
     assert_clean,
     await_condition,
     destroy,
+    repeat,
     run_command,
     run_job,
     torchrun,
@@ -371,7 +373,7 @@ def test_init_again_at_one_address_after_a_call_was_left_open(times_out, scheme,
     assert [(rank.value, rank.stats.verified) for rank in ranks] == [((0, 1), 2 - times_out)] * 2
 
 
-@pytest.mark.parametrize("old_rank", range(2))
+@pytest.mark.parametrize("old_rank", [0, pytest.param(1, marks=repeat)])
 def test_a_rank_of_the_first_release_costs_only_verdicts(old_rank, tmp_path):
     archive = ["git", "archive", "--output", tmp_path / "old.zip", FIRST_RELEASE, "rankguard"]
     if run_command(*archive, cwd=ROOT).returncode:
@@ -393,7 +395,9 @@ def test_a_rank_of_the_first_release_costs_only_verdicts(old_rank, tmp_path):
         sys.stdout.write(f"{{is_old}} {{stats.verified}} {{stats.unverified}}\\n")
         dist.destroy_process_group()
         """
-    result = run_command(*torchrun(2), write_program(tmp_path, source), env=RAISE)
+    result = run_command(
+        *torchrun(2, python=FRESH_PYTHON), write_program(tmp_path, source), env=RAISE
+    )
     assert result.returncode == 0, result.stderr
     lines = [f"{is_old} 0 {{'guard inactive': 2}}" for is_old in (False, True)]
     assert sorted(result.stdout.splitlines()) == lines

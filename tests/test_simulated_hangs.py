@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rankguard._model.ending import Ending
 from rankguard._runtime.settlement import Scope
-from tests.jobs import MANY_RANKS
+from tests.jobs import MANY_RANKS, seeds
 from tests.simulation import World
 
 
@@ -139,7 +139,7 @@ def test_devices_deadlock_on_groups_in_opposite_orders_though_all_was_launched(o
     assert [rank.gave_up for rank in world.ranks] == [is_stuck] * 4
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_with_any_delays_every_call_is_paired_and_every_mistake_found(seed):
     world = World(2 + seed, seed, delay=[0.001, 0.1, 1][seed % 3])
     everyone, chance = world.new_group(range(world.size)), world.random

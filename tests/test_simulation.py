@@ -5,6 +5,7 @@ import pytest
 from rankguard._exchange import budget
 from rankguard._model.call import ALL_GATHER, ALL_TO_ALL, PATTERNS, REDUCE_SCATTER
 from rankguard._runtime.settlement import Scope
+from tests.jobs import repeat, seeds
 from tests.simulation import World
 
 EVERY_PATTERN = list(PATTERNS.values())
@@ -67,7 +68,7 @@ def assert_accounts(world):
         assert not rank.running or rank.open_bytes == 0
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 def test_with_any_delays_every_call_is_verified_and_every_misorder_recovered(seed):
     world = World(2 + seed, seed, delay=[0.001, 0.1, 2][seed % 3])
     groups = mesh(world, 1 + seed % 4)
@@ -81,7 +82,7 @@ def test_with_any_delays_every_call_is_verified_and_every_misorder_recovered(see
     assert any(outcome.order for outcome in world.outcomes())
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_deaths_departures_and_unguarded_ranks_cost_only_their_own_groups_verdicts(seed):
     size = 8 + seed % 16
     world = World(size, seed, [0.001, 0.1, 2][seed % 3], unguarded=[seed % size] * (seed % 4 == 0))
@@ -99,7 +100,7 @@ def test_deaths_departures_and_unguarded_ranks_cost_only_their_own_groups_verdic
     assert {outcome.unverified is None for outcome in world.outcomes()} == {True, False}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_ranks_that_end_in_any_order_leave_no_verdict_behind(seed):
     world = World(2 + seed, seed)
     groups = mesh(world, 2)
@@ -115,11 +116,12 @@ def test_ranks_that_end_in_any_order_leave_no_verdict_behind(seed):
         assert_verified(outcome)
 
 
-def test_a_job_of_1024_ranks_with_a_death_and_a_departure():
-    world = World(1024, seed=1, delay=0.02)
-    everyone, *parts = mesh(world, 32)
+@pytest.mark.parametrize("width", [16, pytest.param(32, marks=repeat)])
+def test_a_large_job_with_a_death_and_a_departure(width):
+    world = World(width * width, seed=1, delay=0.02)
+    everyone, *parts = mesh(world, width)
     world.call(everyone)
-    world.call(everyone, misordered={3, 700}, lag=0.5)
+    world.call(everyone, misordered={3, 200}, lag=0.5)
     for pattern in EVERY_PATTERN:
         world.call(everyone, pattern, root=9, misordered={9} if pattern.rooted else ())
     for key in parts:
@@ -128,10 +130,10 @@ def test_a_job_of_1024_ranks_with_a_death_and_a_departure():
     before = world.outcomes()
     for outcome in before:
         assert_verified(outcome)
-    assert sum(outcome.order is not None for outcome in before) > 20
+    assert sum(outcome.order is not None for outcome in before) > width
 
     world.ranks[100].die()
-    world.ranks[555].depart()
+    world.ranks[222].depart()
     for key in (everyone, *parts):
         random_call(world, key, [ALL_GATHER, ALL_TO_ALL], wrong=0.3)
     run_out(world)
@@ -139,7 +141,13 @@ def test_a_job_of_1024_ranks_with_a_death_and_a_departure():
 
 
 @pytest.mark.parametrize(
-    ("size", "wrong", "seconds"), [(8, 1, 60), (64, 0, 60), (64, 1, 60), (256, 0.1, 100)]
+    ("size", "wrong", "seconds"),
+    [
+        (8, 1, 60),
+        (64, 1, 60),
+        pytest.param(64, 0, 60, marks=repeat),
+        pytest.param(256, 0.1, 100, marks=repeat),
+    ],
 )
 def test_the_audit_takes_at_most_a_twentieth_of_the_servers_time(size, wrong, seconds):
     world = World(size, seed=2)

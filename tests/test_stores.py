@@ -303,6 +303,7 @@ def test_a_rank_takes_one_of_the_servers_descriptors_if_it_has_them_to_spare(
     "call", [routes.as_list, lambda mine, group: dist.all_reduce(mine, group=group)]
 )
 @pytest.mark.parametrize("gone", [0, 1])
+@pytest.mark.thinned("gone", every=2)
 def test_one_wait_for_a_peer_that_is_gone_serves_all_groups(call, gone, store_server, tmp_path):
     """With a wait for each group, the job would not end within its timeout."""
 

@@ -23,6 +23,7 @@ from tests.jobs import (
     assert_clean,
     await_condition,
     each_with,
+    repeat,
     run_command,
     run_job,
     torchrun,
@@ -64,16 +65,17 @@ def test_a_wrong_own_slot_is_on_record_before_the_program_goes_on(tmp_path):
 
 
 @pytest.mark.parametrize("env", PATHS)
-def test_one_misorder_among_3000_gathers_is_found_with_its_number_and_order(env):
+@pytest.mark.parametrize(("calls", "wrong"), [(600, 417), pytest.param(3000, 1717, marks=repeat)])
+def test_one_misorder_among_many_gathers_is_found_with_its_number_and_order(calls, wrong, env):
     def program(rank):
-        for number in range(1, 3001):
-            routes.flat(payload(rank)) if number == 1717 else small(rank + number)
+        for number in range(1, calls + 1):
+            routes.flat(payload(rank)) if number == wrong else small(rank + number)
 
     for rank in run_job(program, 4, fault="large", env=env, timeout=120):
         assert [(f.sequence, f.recovered_ranks) for f in rank.findings] == [
-            (1717, faults.recovered(4))
+            (wrong, faults.recovered(4))
         ]
-        assert (rank.stats.verified, rank.stats.unverified) == (3000, {})
+        assert (rank.stats.verified, rank.stats.unverified) == (calls, {})
 
 
 @pytest.mark.parametrize("asker", range(3))

@@ -1,8 +1,8 @@
 """`python -S warm.py ARGS` is like `python ARGS`, but does not spend seconds on imports.
 
 A server has imported torch, and rankguard's parts without switching it on. It forks to run the
-program, which has the caller's streams, folder and environment, and ends through Python's own
-shutdown. The caller passes signals on, and ends as the program did.
+program, which has the caller's streams, folder and environment, and whose ranks end through
+Python's own shutdown. The caller passes signals on, and ends as the program did.
 """
 
 import json

@@ -1,5 +1,6 @@
 """The server behind `warm.py`. Its stdin is the socket that it listens on."""
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -18,10 +19,11 @@ import tempfile
 import types
 from importlib.machinery import SourceFileLoader
 
+import torch
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 import rankguard_start
-from tests.preloading import prepare_to_fork
+import tests.preloading  # noqa: F401
 
 NOT_PRELOADED = "__main__", "pytest_plugin", "triton"
 
@@ -41,6 +43,7 @@ def serve():
     listener, parent, callers = socket.socket(fileno=0), os.getppid(), {}
     woken, wake = socket.socketpair()
     wake.setblocking(False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake.fileno())
     while os.getppid() == parent:
@@ -133,10 +136,15 @@ def run(arguments, environment):
 
 
 if __name__ == "__main__":
-    prepare_to_fork()
     preload_rankguard()
     gc.freeze()
     arguments, environment = request = stand_in_for(serve())
+    first = os.getpid()
     if "--nproc-per-node" in arguments[:3]:
         request = fork_workers(int(arguments[3])) or request
     run(*request)
+    if os.getpid() == first and not torch.distributed.is_initialized():
+        # It has only started ranks. To take its modules apart would be half of a short run.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)

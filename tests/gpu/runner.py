@@ -20,6 +20,7 @@ def run(names, rehearses, seconds):
     deadline, gpus = started + seconds, 0 if rehearses else torch.cuda.device_count()
     if rehearses:
         stand_in.load()
+        importlib.import_module("tests.preloading")  # Its ranks are forked.
     nccl, notes = Setup("nccl", 2, gpus), []
     [connected] = _run_jobs([(checks.CONNECTING, nccl)], 1, deadline).values()
     if connected != PASSED:
