@@ -13,7 +13,10 @@ fi
 
 ruff check .
 ruff format --check .
-mypy
 lint-imports --no-cache
+# While mypy takes one core, the other compiles what each worker would otherwise compile for itself.
+pytest --collect-only >/dev/null &
+mypy
+wait
 # Many tests wait for a timeout, so there are more workers than two cores could keep busy.
 pytest --numprocesses 6 --dist worksteal "$@"

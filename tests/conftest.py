@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import socket
 import subprocess
@@ -12,12 +13,11 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-import tests.preloading  # noqa: F401
-
 for name in [name for name in os.environ if name.startswith("RANKGUARD")]:
     del os.environ[name]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK)
+# A forked rank must inherit no thread pool.
+os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -64,19 +64,28 @@ def pytest_configure(config):
     config.add_cleanup(lambda: (server.kill(), server.wait()))
 
 
+def pytest_sessionstart(session):
+    if not session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller runs no test.
+        gc.disable()
+        importlib.import_module("tests.preloading")
+
+
 def pytest_collection_finish():
     """A collection that visits all of torch's objects is slow, and copies a forked rank's pages."""
     gc.freeze()
+    gc.enable()
 
 
 def pytest_unconfigure():
     """Triton would report its frozen objects as leaks."""
-    gc.unfreeze()
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def pytest_collection_modifyitems(items):
-    """Under `@pytest.mark.thinned("env", every=3)`, each case runs with the first `env`, but only
-    every third case runs with each of the others. The rest are repeats.
+    """Under `@pytest.mark.thinned("env")`, each case with another `env` than the first is a repeat.
+
+    With `every=3`, each other `env` still gets every third case.
     """
     from tests.jobs import repeat
 
@@ -85,7 +94,8 @@ def pytest_collection_modifyitems(items):
         if marker := item.get_closest_marker("thinned"):
             others = dict(item.callspec.params)
             value = _place(values[item.function], others.pop(*marker.args))
-            if value and (_place(cases[item.function], others) - value) % marker.kwargs["every"]:
+            case, every = _place(cases[item.function], others), marker.kwargs.get("every")
+            if value and (every is None or (case - value) % every):
                 item.add_marker(repeat)
 
 

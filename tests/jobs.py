@@ -46,7 +46,7 @@ PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="acceler
 SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
-MANY_RANKS = 4096 if THOROUGH else 512  # In a simulation.
+MANY_RANKS = 4096 if THOROUGH else 320  # In a simulation.
 WARM_PYTHON = sys.executable, "-S", str(ROOT / "tests" / "warm.py")
 FRESH_PYTHON = (sys.executable,)  # For a test of what is imported, and when.
 PYTHON = FRESH_PYTHON if THOROUGH or os.environ.get("LIBRARIES") else WARM_PYTHON

@@ -3,9 +3,9 @@
 import importlib
 import os
 
-os.environ["OMP_NUM_THREADS"] = "1"  # A rank must inherit no thread pool.
-torch = importlib.import_module("torch")
-torch.set_num_threads(1)
+import torch
+
+torch.set_num_threads(1)  # A rank must inherit no thread pool.
 # After a fork torch rebuilds its pool at the next use, and aborts if two threads do so at once.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 

@@ -40,6 +40,7 @@ def epoch_over(loader, model, optimizer):
 @pytest.mark.parametrize(
     "wrap", [DDP, *(pytest.param(w, marks=needs_fsdp) for w in (fsdp2, fsdp1))]
 )
+@pytest.mark.thinned("env", every=3)
 def test_ranks_on_the_same_batches(wrap, env):
     finding = the_finding("same_batch", lambda _: train(wrap(Net()), None, 5, one_batch), env=env)
     assert finding.detail == "ranks 0-1 trained on the same batches in 4 steps in a row"

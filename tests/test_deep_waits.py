@@ -27,6 +27,7 @@ from tests.jobs import (
     await_condition,
     line_of,
     log_of,
+    repeat,
     run_job,
 )
 from tests.test_on_stand_in import on_nccl
@@ -588,7 +589,7 @@ def test_on_the_accelerator_path_a_changed_input_is_found_by_its_digest():
     assert_each_finds("write_before_wait", findings_by_case(cases, env=ACCELERATOR_PATH))
 
 
-@pytest.mark.parametrize("env", [*PATHS, pytest.param(RAISE, id="raise")])
+@pytest.mark.parametrize("env", [*PATHS, pytest.param(RAISE, id="raise", marks=repeat)])
 def test_correct_programs_that_look_like_them_have_no_finding(env):
     assert_none_finds(findings_by_case(correct, env=env))
 

@@ -104,6 +104,7 @@ def test_a_job_costs_one_thread_and_four_descriptors_until_it_is_disabled(store_
 
 
 @pytest.mark.parametrize("env", [{}, RAISE | {"RANKGUARD_BATCH": "100000"}])
+@pytest.mark.thinned("env")
 def test_calls_that_have_their_verdicts_hold_no_memory(env):
     def program(rank):
         mine, output = torch.ones(1) * rank, torch.empty(2)

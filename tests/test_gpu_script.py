@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.gpu.runner import CHECKS
-from tests.jobs import ROOT, needs_fsdp, run_command, write_program
+from tests.jobs import ROOT, needs_fsdp, repeat, run_command, write_program
 from tests.versions import GLOO_HAS_ALL_OPS
 
 needs_all_ops = pytest.mark.skipif(not GLOO_HAS_ALL_OPS, reason="the stand-in needs gloo's ops")
@@ -46,6 +46,7 @@ def test_an_unknown_check_is_refused_with_the_choices():
 @rehearsal
 @needs_fsdp
 @needs_all_ops
+@repeat
 def test_every_check_and_benchmark_runs_in_a_rehearsal():
     result = gpu_script("--rehearse")
     assert result.returncode == 0, result.stdout
@@ -72,6 +73,7 @@ def test_where_two_ranks_cannot_share_a_gpu_it_falls_back_and_says_which_ran():
 
 @rehearsal
 @needs_all_ops
+@repeat
 def test_it_starts_fresh_processes_as_a_gpu_needs_and_goes_on_past_a_failure():
     env = {"REHEARSAL_START_METHOD": "spawn", "RANKGUARD_OPS": "scatter"}
     result = gpu_script("--rehearse", "batching", "mixed_devices", **env)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import ROOT, THOROUGH, run_command, write_program
+from tests.jobs import ROOT, THOROUGH, repeat, run_command, write_program
 
 NOT_BORROWED = ("numpy", "rankguard", "__editable__")
 JOB = """
@@ -79,7 +79,9 @@ def requirement(kind, source):
     return tuple((source / "dist").iterdir())
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize(
+    "kind", ["wheel", "editable", *(pytest.param(kind, marks=repeat) for kind in ("sdist", "git"))]
+)
 def test_the_variable_switches_it_on_and_uninstalling_leaves_nothing(
     kind, source, python, tmp_path
 ):

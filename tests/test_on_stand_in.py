@@ -157,6 +157,7 @@ STARTS = [even_list, flat, ragged_list, ragged_reduction]
 @contracts
 @pytest.mark.parametrize("later", ["synchronous", "asynchronous", "device"])
 @pytest.mark.parametrize("start", STARTS)
+@pytest.mark.thinned("contract", every=3)
 def test_a_call_that_a_later_one_completes_is_read_without_a_wait_on_it(start, later, contract):
     def program(rank):
         work, outputs = start(rank)

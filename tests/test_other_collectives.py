@@ -131,6 +131,7 @@ def test_uneven_and_empty_splits_and_an_output_of_another_shape(env):
 
 @needs_reduce_op
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env")
 def test_no_reduction_raises_a_false_alarm(env):
     ops = dist.ReduceOp
     sampled = [ops.SUM, ops.MIN, ops.MAX, ops.AVG]

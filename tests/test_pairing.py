@@ -310,6 +310,7 @@ def a_call_in_a_callback(rank):
     ],
 )
 @pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
+@pytest.mark.thinned("env", every=2)
 def test_correct_programs_that_look_like_mistakes(program, env):
     assert_all_paired(run_job(program, 3, env=env | RAISE))
 

@@ -70,6 +70,7 @@ def flip_a_bit(tensor, index, bit):
 
 
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env")
 def test_a_learning_rate_that_differs_names_the_step_the_rank_its_host_and_the_gap(env):
     def program(rank):
         optimizer = sgd(model := ddp())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rankguard._model.ending import Ending
 from rankguard._runtime.settlement import Scope
-from tests.jobs import MANY_RANKS, seeds
+from tests.jobs import MANY_RANKS, THOROUGH, seeds
 from tests.simulation import World
 
 
@@ -98,8 +98,8 @@ def test_in_a_large_job_one_writes_a_message_that_is_no_longer_than_at_64(scene)
 
 
 def test_a_long_stall_stays_within_a_twentieth_of_the_servers_time_and_is_withdrawn():
-    world = World(256, seed=5)
-    everyone = world.new_group(range(256))
+    world = World(256 if THOROUGH else 128, seed=5)
+    everyone = world.new_group(range(world.size))
     for rank in world.ranks[1:]:
         rank.launch(everyone, waits=True)
     world.run_until(600)

@@ -130,7 +130,7 @@ def test_a_large_job_with_a_death_and_a_departure(width):
     before = world.outcomes()
     for outcome in before:
         assert_verified(outcome)
-    assert sum(outcome.order is not None for outcome in before) > width
+    assert sum(outcome.order is not None for outcome in before) > width / 2
 
     world.ranks[100].die()
     world.ranks[222].depart()

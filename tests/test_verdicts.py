@@ -66,6 +66,7 @@ def test_a_wrong_own_slot_is_on_record_before_the_program_goes_on(tmp_path):
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize(("calls", "wrong"), [(600, 417), pytest.param(3000, 1717, marks=repeat)])
+@pytest.mark.thinned("env")
 def test_one_misorder_among_many_gathers_is_found_with_its_number_and_order(calls, wrong, env):
     def program(rank):
         for number in range(1, calls + 1):
@@ -79,6 +80,7 @@ def test_one_misorder_among_many_gathers_is_found_with_its_number_and_order(call
 
 
 @pytest.mark.parametrize("asker", range(3))
+@pytest.mark.thinned("asker")
 def test_one_rank_alone_gets_the_exact_count_after_each_gather(asker):
     def program(rank):
         counts = []
@@ -112,6 +114,7 @@ def test_stats_from_another_thread_does_not_disturb_a_repair():
 
 
 @pytest.mark.parametrize("env", [{}, RAISE, BATCH])
+@pytest.mark.thinned("env")
 def test_thousands_of_calls_may_be_in_flight(env):
     def program(rank):
         outputs = torch.empty(1500, 2).unbind()
@@ -213,6 +216,7 @@ def test_a_large_job_that_waits_at_each_call_is_told_once_about_batches(env, tim
 
 @pytest.mark.parametrize("late", range(3))
 @pytest.mark.parametrize(("env", "gather"), [(REPAIR, routes.flat), ({}, routes.to_root)])
+@pytest.mark.thinned("late", every=2)
 def test_a_rank_may_be_later_than_the_audit_waits_for_a_lost_one(env, gather, late):
     def program(rank):
         sys.modules["rankguard._exchange.budget"].lost_after = lambda interval: 1.5
