@@ -19,7 +19,10 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 # A forked rank must inherit no thread pool.
 os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+EXAMPLES = 100 if os.environ.get("THOROUGH") else 50
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=EXAMPLES
+)
 settings.load_profile("seeded")
 
 

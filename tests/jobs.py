@@ -276,10 +276,10 @@ def _read_rank(folder, rank, status):
 
 
 def await_condition(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+        assert (waited := time.monotonic() - started) < seconds, "the condition never held"
+        time.sleep(min(0.005 + waited / 20, 0.05))
 
 
 def thread_ids():

@@ -30,7 +30,7 @@ def search(tmp_path, body, *options, size=3, python=PYTHON):
     program = write_program(folder, f"{PRELUDE}{source}\nassert launch(main, {size})")
     output = tmp_path / "verdicts.json"
     command = "chaos", "--json", output, *options, "--", *python, program
-    result = run_command(sys.executable, "-m", "rankguard", *command, timeout=240)
+    result = run_command(*python, "-m", "rankguard", *command, timeout=240)
     sites = json.loads(output.read_text())["sites"]
     return result, {site["source"].partition("# ")[2]: site for site in sites}
 

@@ -13,6 +13,7 @@ from rankguard._cli import main
 from tests import evaluations
 from tests.evaluations import CORRECT, FAULTY
 from tests.jobs import (
+    PYTHON,
     ROOT,
     WARM_PYTHON,
     await_condition,
@@ -87,7 +88,7 @@ def test_a_correct_program_has_no_finding(name, compare):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", ["sampler_order", "padding_in_metric", "zigzag_loss", "fused_qkv"])
-@pytest.mark.thinned("ranks", every=2)
+@pytest.mark.thinned("ranks", every=4)
 def test_other_numbers_of_ranks(name, ranks, compare):
     run = compare(evaluations.__file__, name, ranks=ranks)
     assert {each["verdict"] for each in run.found} == {FAULTY[name].verdict}, run
@@ -245,7 +246,7 @@ def test_ranks_that_do_not_follow_the_placeholder_are_no_verdict(compare_source)
     ],
 )
 def test_bad_usage_is_named(arguments, message):
-    result = run_command(sys.executable, "-m", "rankguard", "compare", *arguments.split())
+    result = run_command(*PYTHON, "-m", "rankguard", "compare", *arguments.split())
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 
 

@@ -225,6 +225,7 @@ def test_an_output_may_change_once_the_program_knows_of_completion(env):
     ],
     ids=["all_reduce", "broadcast", "freed"],
 )
+@pytest.mark.thinned("env", every=3)
 def test_an_output_that_is_gone_before_the_wait_is_not_judged(overwrite, env):
     def program(rank):
         output, work = start_gather(rank)
@@ -308,6 +309,7 @@ def test_a_wait_that_times_out_can_be_repeated():
     [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
     ids=["inference_mode", "autocast", "default_device"],
 )
+@pytest.mark.thinned("env", every=3)
 def test_a_repair_works_in_any_mode_and_after_it(context, env):
     def program(rank):
         mine = payload(rank)

@@ -267,6 +267,7 @@ def a_group_of_one(rank):
 
 
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env")
 def test_each_sum_of_a_sum_is_found(env):
     cases = dict(in_place if env else in_place | copied)
     if not GLOO_HAS_ALL_OPS:
@@ -392,6 +393,7 @@ def test_a_broadcast_that_ignores_strides_is_an_error_on_its_receivers(env):
 
 
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env")
 def test_sound_broadcasts_have_no_finding(env):
     assert_none_finds(findings_by_case(right, SIZE, env | RAISE))
 

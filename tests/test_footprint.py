@@ -38,6 +38,7 @@ def descriptors():
 
 @pytest.mark.parametrize("action", [{}, RAISE, RAISE | BATCH])
 @pytest.mark.parametrize("env", PATHS)
+@pytest.mark.thinned("env", every=3)
 def test_the_backend_counts_the_same_calls_guarded(env, action):
     def program(rank):
         counts = []
@@ -184,6 +185,7 @@ WAYS_TO_DROP = {
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize("way", WAYS_TO_DROP)
+@pytest.mark.thinned("env", every=2)
 def test_an_output_that_the_program_has_dropped_is_freed_by_the_next_call(way, env):
     def program(rank):
         gc.disable()

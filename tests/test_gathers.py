@@ -122,6 +122,7 @@ def test_a_subgroup_is_reported_in_group_and_global_ranks():
     ],
     ids=["corrupted", "transposed", "duplicated"],
 )
+@pytest.mark.thinned("env", every=3)
 def test_data_that_its_sender_did_not_send_cannot_be_repaired(change, recovered, env):
     def program(rank):
         if rank == 1:

@@ -214,6 +214,7 @@ def test_an_exception_at_any_line_of_the_audit_costs_only_verdicts(env):
 
 
 @pytest.mark.parametrize("env", ENVIRONMENTS)
+@pytest.mark.thinned("env")
 def test_every_exception_of_a_real_signal_handler_reaches_the_program(env):
     def program(rank):
         raised, armed, delays = [], [], random.Random(0)

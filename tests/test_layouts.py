@@ -14,6 +14,7 @@ from rankguard._compare.matching import find_match
 from rankguard._compare.pairs import align
 from rankguard._compare.printed import read_lines
 from rankguard._runs.values import Budget, Omitted, encode
+from tests.jobs import repeat
 
 seeds, sizes = st.integers(0, 2**31), st.integers(2, 8)
 KINDS = {
@@ -56,7 +57,7 @@ def test_independent_draws_are_never_a_rearrangement(kind, count, is_padded, ran
     assert match(KINDS[kind](count), KINDS[kind](count + -count % ranks * is_padded), ranks) is None
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=repeat), torch.bfloat16])
 def test_two_large_samples_of_one_distribution_are_not_the_same_rows(dtype):
     torch.manual_seed(0)
     assert match(*torch.rand(2, 300_000).to(dtype), 4) is None

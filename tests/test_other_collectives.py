@@ -86,6 +86,7 @@ def test_sound_calls_are_verified(env):
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.thinned("env", every=2)
 def test_a_chunk_on_the_wrong_rank_is_traced_to_its_owner(fault, env):
     wiring = faults.rotate_all_but_first(4)
     programs = {call.__name__: lambda rank, call=call: call(chunks(rank)) for call in CALLS}

@@ -41,6 +41,7 @@ def here():
     ],
     ids=["one tensor", "windows", "strided windows", "irregular"],
 )
+@pytest.mark.thinned("env", every=4)
 def test_overlapping_slots_are_an_error_once_data_is_lost(slots, env):
     def program(rank):
         dist.all_gather(slots(), torch.ones(4))
@@ -166,6 +167,7 @@ def test_a_mistake_that_cannot_be_repaired_raises_and_a_warning_never_does():
 
 @pytest.mark.parametrize("env", SETTINGS)
 @pytest.mark.parametrize("gather", [routes.as_list, routes.objects, routes.objects_to_root])
+@pytest.mark.thinned("env", every=3)
 def test_calls_reached_in_opposite_orders_show_both_lines(gather, env):
     def labels():
         return gather(payload(0)), here()

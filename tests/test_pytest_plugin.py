@@ -194,6 +194,7 @@ def small_suite(pytester, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.thinned("options")
 def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, pytester):
     result = small_suite("--junitxml=junit.xml", "-o", "junit_family=xunit1", *options)
     result.assert_outcomes(passed=4, failed=1)

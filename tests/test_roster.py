@@ -60,6 +60,7 @@ def assert_inactive(guarded_ranks):
 
 @pytest.mark.parametrize("env", STARTS)
 @pytest.mark.parametrize("unguarded", [(0,), (2,), (1, 2)])
+@pytest.mark.thinned("env", every=3)
 def test_a_partly_guarded_job_is_right_and_warns_once(unguarded, env):
     def program(rank):
         every_kind_of_gather(rank)
@@ -74,6 +75,7 @@ def test_a_partly_guarded_job_is_right_and_warns_once(unguarded, env):
 
 @pytest.mark.parametrize("env", STARTS)
 @pytest.mark.parametrize("odd_one", [BATCH, RAISE, RAISE | BATCH])
+@pytest.mark.thinned("env", every=3)
 def test_ranks_may_differ_in_their_settings(odd_one, env):
     root, *others = run_job(every_kind_of_gather, 3, env=lambda r: env | (odd_one if r else {}))
     assert_clean([root], verified=6)
@@ -118,6 +120,7 @@ def test_a_subgroup_of_guarded_ranks_is_checked(env):
 
 @pytest.mark.parametrize("env", STARTS)
 @pytest.mark.parametrize("first", [routes.flat, routes.awaited, routes.to_root])
+@pytest.mark.thinned("env", every=3)
 def test_a_late_rank_does_not_switch_the_guard_off(first, env):
     def program(rank, start):
         time.sleep(0.4 * rank)

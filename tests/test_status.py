@@ -19,6 +19,7 @@ from rankguard._status.asking import JobStatus
 from rankguard._status.render import job_lines
 from tests import stand_in
 from tests.jobs import (
+    PYTHON,
     ROOT,
     STORES,
     assert_clean,
@@ -39,7 +40,7 @@ from tests.training import ddp, train
 
 def ask(*options):
     """In a process of its own, which finds the job by the TMPDIR that it inherits."""
-    command = sys.executable, "-m", "rankguard", "status", *options
+    command = *PYTHON, "-m", "rankguard", "status", *options
     return subprocess.run(command, capture_output=True, text=True, timeout=30, cwd=ROOT)
 
 

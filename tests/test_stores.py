@@ -72,6 +72,7 @@ def gathers(rank, count):
 
 @pytest.mark.parametrize("action", ["log", "repair"])
 @pytest.mark.parametrize("store", [*STORES, "python"])
+@pytest.mark.thinned("env", every=2)
 def test_a_misorder_is_recovered_on_every_kind_of_store(store, action, tmp_path):
     def program(rank, start):
         own = WholeStoreInPython(tmp_path / "store", 3)
@@ -147,6 +148,7 @@ def test_the_audit_leaves_no_key_behind_for_a_call(kind, tmp_path):
         pytest.param(signal.SIGKILL, "the store has gone", id="dead", marks=needs_queues),
     ],
 )
+@pytest.mark.thinned("env", every=2)
 def test_a_store_that_fails_costs_only_verdicts(store_server, fate, reason, env):
     def program(rank, start):
         start(store=dist.TCPStore("127.0.0.1", store_server.port))

@@ -135,6 +135,14 @@ def run(arguments, environment):
         exec(SourceFileLoader("__main__", main.__file__).get_code(None), vars(main))
 
 
+def end_if_no_rank(first, status):
+    """For a process that has only started others: to free its modules is half of a short run."""
+    if os.getpid() == first and not torch.distributed.is_initialized():
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
+
+
 if __name__ == "__main__":
     preload_rankguard()
     gc.freeze()
@@ -142,9 +150,10 @@ if __name__ == "__main__":
     first = os.getpid()
     if "--nproc-per-node" in arguments[:3]:
         request = fork_workers(int(arguments[3])) or request
-    run(*request)
-    if os.getpid() == first and not torch.distributed.is_initialized():
-        # It has only started ranks. To take its modules apart would be half of a short run.
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        os._exit(0)
+    try:
+        run(*request)
+    except SystemExit as error:
+        if isinstance(error.code, int):
+            end_if_no_rank(first, error.code)
+        raise
+    end_if_no_rank(first, 0)
