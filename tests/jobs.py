@@ -278,7 +278,8 @@ def _read_rank(folder, rank, status):
 def await_condition(condition, seconds=20):
     started = time.monotonic()
     while not condition():
-        assert (waited := time.monotonic() - started) < seconds, "the condition never held"
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
         time.sleep(min(0.005 + waited / 20, 0.05))
 
 

@@ -72,7 +72,7 @@ def gathers(rank, count):
 
 @pytest.mark.parametrize("action", ["log", "repair"])
 @pytest.mark.parametrize("store", [*STORES, "python"])
-@pytest.mark.thinned("env", every=2)
+@pytest.mark.thinned("action", every=2)
 def test_a_misorder_is_recovered_on_every_kind_of_store(store, action, tmp_path):
     def program(rank, start):
         own = WholeStoreInPython(tmp_path / "store", 3)
