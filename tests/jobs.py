@@ -51,7 +51,7 @@ WARM_PYTHON = sys.executable, "-S", str(ROOT / "tests" / "warm.py")
 FRESH_PYTHON = (sys.executable,)  # For a test of what is imported, and when.
 PYTHON = FRESH_PYTHON if THOROUGH or os.environ.get("LIBRARIES") else WARM_PYTHON
 
-repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats another test: set THOROUGH=1")
+repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats other tests: set THOROUGH=1")
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
 
 

@@ -174,6 +174,14 @@ def a_logger_averages_a_value_that_is_a_total_already(rank):
 
 
 @once
+def a_logger_averages_its_totals_in_a_loop(rank):
+    totals = [summed(noise(rank))]
+    dist.all_reduce(totals[0])
+    for each in totals:
+        each.div_(SIZE)
+
+
+@once
 def zeros_again_and_again(rank):
     stop = torch.zeros(1)
     for _ in range(3):

@@ -2,6 +2,7 @@
 
 import warnings
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from rankguard._digests import torch_ops
 from rankguard._digests.device import device_digests
 from rankguard._digests.host import host_digests
+from rankguard._digests.pinned import PinnedRing
 from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, TILE_WORDS, digests_by_torch_ops
 from rankguard._model.call import Chunks, Unreadable
 from tests.counting import counting
@@ -195,3 +197,13 @@ def test_a_flat_output_takes_as_many_launches_at_any_group_size():
         return counts.launches
 
     assert 0 < launches(2) == launches(64) <= 6
+
+
+def test_pinned_memory_that_the_device_may_still_write_is_not_given_out_again():
+    ring, user, quarter = PinnedRing(is_pinned=False), SimpleNamespace(is_done=False), 1 << 17
+    ring.add_user(user)
+    addresses = [ring.take(quarter).data_ptr() for _ in range(4)]
+    with pytest.raises(Unreadable):
+        ring.take(1)
+    user.is_done = True
+    assert (len(set(addresses)), ring.take(1).data_ptr()) == (4, addresses[0])

@@ -274,3 +274,10 @@ def test_in_a_large_group_the_receivers_of_a_reduce_scatter_take_turns():
         assert rank.stats.verified > 0
         skipped = 12 - rank.stats.verified
         assert rank.stats.unverified == {"other receivers were sampled": skipped}
+
+
+@pytest.mark.parametrize("env", PATHS)
+def test_a_reduce_scatter_of_nothing_raises_no_alarm(env):
+    ranks = run_job(lambda rank: reduce_scatter_tensor(torch.empty(2, 0)), env=RAISE | env)
+    assert_clean(ranks)
+    assert ranks[0].stats.verified + sum(ranks[0].stats.unverified.values()) == 1

@@ -576,3 +576,14 @@ def test_findings_of_all_checks_share_one_number():
 
     found = {finding.kind: finding.sequence for finding in run_job(program)[0].findings}
     assert found == {"dtype_mismatch": 1, "aliased_output": 7}
+
+
+def test_a_mismatch_names_no_culprit_while_an_absent_rank_could_turn_the_majority():
+    def program(rank):
+        rankguard.on_finding(lambda finding: print("culprits", finding.culprits, flush=True))
+        time.sleep(600 * (rank == 3))
+        dist.barrier() if rank == 2 else dist.all_reduce(ones(2))
+
+    ranks = run_job(program, 4, env={"RANKGUARD_STALL": "1"}, until="call_mismatch", linger=1)
+    assert_row(log_of(ranks), "rank 3", "not there yet")
+    assert set("".join(rank.stdout for rank in ranks).splitlines()) == {"culprits ()"}
