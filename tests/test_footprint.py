@@ -61,6 +61,7 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
     def program(rank, start):
         start(store=dist.PrefixStore(job, dist.TCPStore("127.0.0.1", store_server.port)))
         routes.flat(payload(rank))
+        rankguard.flush()  # The audit starts with a look for old files.
         opened, started = descriptors(), thread_ids()
         for _ in range(10):
             routes.as_list(payload(rank), dist.new_group())

@@ -141,7 +141,9 @@ def test_an_exception_at_any_line_of_a_call_costs_only_verdicts(ways, error):
                 assert start_afresh(**settings) == 0
         return len(saboteur.lines), reached, calls
 
-    peer, victim = run_job(program, internal_errors=True, timeout=300)
+    # With all the ways in one job, it reaches more lines than any one of them does.
+    timeout = 150 if len(ways) == 1 else 300
+    peer, victim = run_job(program, internal_errors=True, timeout=timeout)
     lines, reached, calls = victim.value
     assert lines > 150
     assert reached == (lines if error is KeyboardInterrupt else 0)
@@ -173,9 +175,9 @@ def test_an_exception_at_any_line_of_an_all_reduce_never_slips_its_number_into_a
             start_afresh()
         return len(saboteur.lines), reached
 
-    peer, victim = run_job(program, internal_errors=True, timeout=300)
+    peer, victim = run_job(program, internal_errors=True, timeout=150)
     lines, reached = victim.value
-    assert lines > 50
+    assert lines > (100 if THOROUGH else 50)
     assert reached == (lines if error is KeyboardInterrupt else 0)
     assert peer.findings == victim.findings == []
     assert peer.stats.paired > lines
@@ -204,7 +206,7 @@ def test_an_exception_at_any_line_of_the_audit_costs_only_verdicts(env):
             rankguard.flush()
         return lines, calls
 
-    ranks = run_job(program, env=env, internal_errors=True, timeout=300)
+    ranks = run_job(program, env=env, internal_errors=True, timeout=150)
     lines, calls = ranks[1].value
     assert lines > 200
     for rank in ranks:
@@ -242,7 +244,7 @@ def test_every_exception_of_a_real_signal_handler_reaches_the_program(env):
             start_afresh()
         return len(raised), caught
 
-    peer, victim = run_job(program, env=env, timeout=300)
+    peer, victim = run_job(program, env=env, timeout=150)
     raised, caught = victim.value
     assert raised == caught > 20, victim.stderr
     assert peer.findings == victim.findings == []

@@ -116,8 +116,8 @@ def test_ranks_that_end_in_any_order_leave_no_verdict_behind(seed):
         assert_verified(outcome)
 
 
-@pytest.mark.parametrize("width", [16, pytest.param(32, marks=repeat)])
-def test_a_large_job_with_a_death_and_a_departure(width):
+@pytest.mark.parametrize(("width", "misorders"), [(16, 10), pytest.param(32, 20, marks=repeat)])
+def test_a_large_job_with_a_death_and_a_departure(width, misorders):
     world = World(width * width, seed=1, delay=0.02)
     everyone, *parts = mesh(world, width)
     world.call(everyone)
@@ -130,7 +130,7 @@ def test_a_large_job_with_a_death_and_a_departure(width):
     before = world.outcomes()
     for outcome in before:
         assert_verified(outcome)
-    assert sum(outcome.order is not None for outcome in before) > width / 2
+    assert sum(outcome.order is not None for outcome in before) > misorders
 
     world.ranks[100].die()
     world.ranks[222].depart()
