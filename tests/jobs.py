@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import inspect
 import io
@@ -161,7 +162,8 @@ def run_job(
             elif fault == "miswired":
                 faults.register_miswired(wiring)
                 options["backend"] = "miswired"
-            dist.init_process_group(rank=rank, world_size=size, **options)
+            with _leaving_together(Path(folder, f"start{len(starts)}")):
+                dist.init_process_group(rank=rank, world_size=size, **options)
             if fault == "miswired":
                 faults.keep_own_rank(dist.group.WORLD)
             if fault == "large":
@@ -199,6 +201,15 @@ def run_job(
     assert not failed, f"exit statuses {failed} (None is a hang)\n{logs}"
     assert internal_errors or "internal error" not in logs, logs
     return ranks
+
+
+@contextlib.contextmanager
+def _leaving_together(path):
+    """Waits for the ranks that are inside. Gloo fails to connect if a peer has already ended."""
+    with open(path, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def in_one_job(programs):

@@ -253,6 +253,7 @@ def test_a_callback_gets_each_new_finding_on_each_rank_but_no_repeat_and_none_ig
         dist.new_group([2, 0])
         for _ in range(3):
             routes.flat(payload(rank))
+        rankguard.flush()  # Or the later call's verdict could come first.
         another_label(rank)
         rankguard.flush()
         return early, late, threading.active_count()

@@ -1,6 +1,7 @@
 """What the guard takes of a process: calls on the backend, descriptors, threads and memory."""
 
 import gc
+import operator
 import os
 import signal
 import sys
@@ -71,7 +72,7 @@ def test_a_group_costs_no_descriptor_or_thread(env, store_server):
             return descriptors() - opened, len(thread_ids() - started)
 
         if job == "guarded":
-            await_condition(lambda: gained() == plain[rank].value)
+            await_condition(lambda: all(map(operator.le, gained(), plain[rank].value)))
         value = gained()
         dist.barrier()  # Gloo closes its sockets to a peer that has ended.
         return value

@@ -122,14 +122,18 @@ def test_one_rank_may_coalesce_the_gathers_that_another_makes_singly(window, env
     assert_clean(on_nccl(program, env=env))
 
 
-def test_ranks_may_enable_the_guard_at_different_calls_though_their_counts_are_equal():
+def test_ranks_may_enable_the_guard_at_different_calls_though_their_counts_are_equal(tmp_path):
     def program(rank):
         if rank < 2:
             dist.send(one(), 1) if rank == 0 else dist.recv(one(), 0)
             rankguard.enable()
-        routes.flat(payload(rank))
+            # If their gather ended first, they could rightly warn that rank 2 runs no guard.
+            await_condition((tmp_path / "enabled").exists)
+        work = dist.all_gather(empty_slots(payload(rank)), payload(rank), async_op=True)
         if rank == 2:
             rankguard.enable()
+            (tmp_path / "enabled").touch()
+        work.wait()
         later_gathers(rank)
 
     assert_clean(ranks := run_job(program, 3, unguarded=range(3)))

@@ -1,5 +1,8 @@
 """A NaN that reaches the weights is traced to the rank and the step at which it began."""
 
+import os
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.jobs import PATHS, log_of, needs_fsdp, run_job
+from tests.test_stores import needs_queues
 from tests.training import (
     Net,
     adam,
@@ -256,3 +260,17 @@ def test_a_nan_among_the_ranks_that_train_while_others_do_not():
     ranks = run_job(program, 3)
     assert [rank.kinds for rank in ranks] == [[], ["non_finite"], ["non_finite"]]
     assert [(r.findings[0].step, r.findings[0].culprits) for r in ranks[1:]] == [(3, (2,))] * 2
+
+
+@needs_queues
+def test_a_rank_that_cannot_hear_the_others_still_tells_of_its_own_nan(store_server):
+    def program(rank, start):
+        start(store=dist.TCPStore("127.0.0.1", store_server.port))
+        for step in steps_of(model := ddp(), sgd(model), 20, spoilt(9, 1)):
+            # Checks end once the store is seen to be gone, so it is only frozen during the NaN.
+            if step in (8, 12):
+                dist.barrier()
+                os.kill(store_server.pid, signal.SIGSTOP if step == 8 else signal.SIGKILL)
+
+    ranks = run_job(program, init=False)
+    assert [(finding.kind, finding.step) for finding in ranks[1].findings] == [("non_finite", 9)]
