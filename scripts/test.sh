@@ -16,7 +16,10 @@ ruff format --check .
 lint-imports --no-cache
 # While mypy takes one core, the other compiles what each worker would otherwise compile for itself.
 pytest --collect-only >/dev/null &
+compiling=$!
 mypy
-wait
+# The workers would otherwise come to a stop, one by one, while one of them builds this.
+python -c "from tests import stand_in; stand_in.reason_not_to_build() or stand_in.load()" &
+wait "$compiling" || true # What fails there fails below, where it is shown.
 # Many tests wait for a timeout, so there are more workers than two cores could keep busy.
 pytest --numprocesses 6 --dist worksteal "$@"

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def store_server():
 
 
 def pytest_configure(config):
-    """Starts the server behind `tests/warm.py`, which all of xdist's workers share."""
+    """Starts the server behind `tests/warm.py`, and has xdist fork its workers from that."""
     if hasattr(config, "workerinput"):
         return
     root = Path(__file__).parent.parent
@@ -65,6 +66,9 @@ def pytest_configure(config):
         env = os.environ | {"PYTHONPATH": str(root)}
         server = subprocess.Popen(command, stdin=listener, stdout=subprocess.DEVNULL, env=env)
     config.add_cleanup(lambda: (server.kill(), server.wait()))
+    if not any(map(os.environ.get, ("THOROUGH", "LIBRARIES"))):
+        warm = f"popen//python={shlex.join([sys.executable, '-S', str(root / 'tests/warm.py')])}"
+        config.option.tx = [warm for _ in config.getoption("tx", ())]
 
 
 def pytest_sessionstart(session):

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import fcntl
 import gc
 import inspect
 import io
@@ -31,6 +30,8 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main as cli
+from rankguard._deep.loops import loops_around
+from rankguard._hooks.sites import program_frames
 from tests import faults, stand_in
 from tests.versions import FSDP_RUNS_ON_CPU, STORE_TAKES_A_SOCKET
 
@@ -150,6 +151,7 @@ def run_job(
         os.environ.update((env(rank) if callable(env) else env) or {})
         if rank in unguarded:
             rankguard.disable()
+        _connect_together(folder)
         starts = []
 
         def start(**options):
@@ -162,8 +164,7 @@ def run_job(
             elif fault == "miswired":
                 faults.register_miswired(wiring)
                 options["backend"] = "miswired"
-            with _leaving_together(Path(folder, f"start{len(starts)}")):
-                dist.init_process_group(rank=rank, world_size=size, **options)
+            dist.init_process_group(rank=rank, world_size=size, **options)
             if fault == "miswired":
                 faults.keep_own_rank(dist.group.WORLD)
             if fault == "large":
@@ -181,6 +182,7 @@ def run_job(
         result = Rank(value, rankguard.findings(), rankguard.stats())
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
 
+    _parse_the_callers()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [context.Process(target=main, args=(rank, folder)) for rank in range(size)]
@@ -203,13 +205,27 @@ def run_job(
     return ranks
 
 
-@contextlib.contextmanager
-def _leaving_together(path):
-    """Waits for the ranks that are inside. Gloo fails to connect if a peer has already ended."""
-    with open(path, "w") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
-        yield
-        fcntl.flock(file, fcntl.LOCK_EX)
+def _connect_together(folder):
+    """Gloo fails to connect to a peer that has ended, so none leaves a new group's making early."""
+    register, made = dist.distributed_c10d._register_process_group, Counter()
+
+    def register_and_wait(name, group):
+        register(name, group)
+        made[name] += 1
+        with open(Path(folder, f"{name}.{made[name]}.connected"), "ab", buffering=0) as file:
+            file.write(b".")
+            # The members of a lazy or a fake group do not meet, and some are meant to die.
+            with contextlib.suppress(AssertionError):
+                await_condition(lambda: os.path.getsize(file.name) >= group.size(), 1)
+
+    if not LAZY.keys() & os.environ.keys():
+        dist.distributed_c10d._register_process_group = register_and_wait
+
+
+def _parse_the_callers():
+    """Deep mode reads the source of each frame. Otherwise each rank would parse pytest's."""
+    for frame in program_frames():
+        loops_around(frame)
 
 
 def in_one_job(programs):

@@ -19,6 +19,8 @@ for module in (
     "torch._inductor.debug",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
+    "torch.distributed.optim",
     "torch.distributed.tensor.experimental",
 ):
     importlib.import_module(module)
+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()  # The first step imports more.

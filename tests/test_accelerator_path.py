@@ -13,6 +13,7 @@ from rankguard._hooks import kernels, windows
 from rankguard._hooks.work import raw_wait
 from rankguard._record import downloads, readings
 from rankguard._report.reporter import reporter
+from rankguard._runtime import devices
 from tests import graphs, routes
 from tests.jobs import ACCELERATOR_PATH, RAISE, assert_clean, await_condition, run_job
 from tests.routes import empty_flat, payload
@@ -122,9 +123,7 @@ def test_waiting_for_a_later_call_completes_the_earlier_ones():
 
 def test_calls_pass_through_in_a_window_and_under_graph_capture(monkeypatch):
     capturing = []
-    monkeypatch.setattr(
-        "rankguard._runtime.devices.capturing_graph", lambda device: bool(capturing)
-    )
+    monkeypatch.setattr(devices, "capturing_graph", lambda device: bool(capturing))
 
     def program(rank):
         # Gloo has no windows, so the hooks go around stand-ins for NCCL's methods.

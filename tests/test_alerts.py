@@ -35,7 +35,6 @@ from tests.jobs import (
     report_on,
     run_command,
     run_job,
-    torchrun,
     write_program,
 )
 from tests.routes import payload
@@ -308,44 +307,26 @@ def test_a_callback_that_changes_its_finding_and_logs_disturbs_no_report_and_no_
     assert (merged["verified"], merged["findings"][0]["context"]) == (3, {})
 
 
-def test_a_callback_that_is_busy_in_torch_at_exit_does_not_abort_the_process(tmp_path):
-    source = """
-        import torch, torch.distributed as dist, rankguard
-
-        @rankguard.on_finding
-        def grind(finding):
-            while True:
-                torch.ones(200, 200) @ torch.ones(200, 200)
-
-        dist.init_process_group("gloo")
-        dist.new_group([1, 0])
-        dist.destroy_process_group()
-    """
-    result = run_command(*torchrun(2), write_program(tmp_path, source))
-    assert (result.returncode, "group_order" in result.stderr) == (0, True), result.stderr
-
-
 def test_a_finding_imports_nothing_that_would_delay_its_alert_or_hang_a_fork(tmp_path):
     source = """
         import sys, torch, torch.distributed as dist, rankguard
+        from tests.forking import launch
 
-        seen = []
-        rankguard.on_finding(seen.append)
-        dist.init_process_group("gloo")
-        for label in ("same", dist.get_rank()):
-            modules = set(sys.modules)
-            with rankguard.label(label):
-                dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
-            rankguard.flush()
-        while not seen:
-            rankguard.flush()
-        assert set(sys.modules) == modules, set(sys.modules) - modules
-        dist.destroy_process_group()
+        def main(rank):
+            rankguard.on_finding((seen := []).append)
+            for label in ("same", rank):
+                modules = set(sys.modules)
+                with rankguard.label(label):
+                    dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
+                rankguard.flush()
+            while not seen:
+                rankguard.flush()
+            assert set(sys.modules) == modules, set(sys.modules) - modules
+
+        assert launch(main, 2)
     """
     env = {"RANKGUARD_REPORT": str(tmp_path / "reports")}
-    result = run_command(
-        *torchrun(2, python=FRESH_PYTHON), write_program(tmp_path, source), env=env
-    )
+    result = run_command(*FRESH_PYTHON, write_program(tmp_path, source), env=env)
     assert (result.returncode, "label_mismatch" in result.stderr) == (0, True), result.stderr
 
 

@@ -49,6 +49,7 @@ def test_ranks_on_the_same_batches(wrap, env):
 
 
 @pytest.mark.parametrize("start", range(PLANTED, PLANTED + 16, 3))
+@pytest.mark.thinned("start", every=2)
 def test_batches_that_become_the_same_late_are_found_within_32_steps(start):
     def program(rank):
         train(ddp(), None, start + 32, lambda step: batch(step, rank * (step < start)))

@@ -23,14 +23,14 @@ slots = lambda mine: [torch.empty_like(mine) for _ in range(dist.get_world_size(
 """
 
 
-def search(tmp_path, body, *options, size=3, python=PYTHON):
+def search(tmp_path, body, *options, size=3):
     """The result, and the verdicts by the comment on each site's line."""
     source = write_program(tmp_path, body).read_text()
     folder = tmp_path / "a [b], c"
     program = write_program(folder, f"{PRELUDE}{source}\nassert launch(main, {size})")
     output = tmp_path / "verdicts.json"
-    command = "chaos", "--json", output, *options, "--", *python, program
-    result = run_command(*python, "-m", "rankguard", *command, timeout=240)
+    command = "chaos", "--json", output, *options, "--", *PYTHON, program
+    result = run_command(*PYTHON, "-m", "rankguard", *command, timeout=240)
     sites = json.loads(output.read_text())["sites"]
     return result, {site["source"].partition("# ")[2]: site for site in sites}
 
@@ -120,6 +120,7 @@ def test_workers_that_print_in_pieces_end_abruptly_and_have_a_real_error(tmp_pat
 
 
 def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_path):
+    is_fresh = PYTHON == FRESH_PYTHON  # Only then can a worker be found by its environment.
     result, sites = search(
         tmp_path,
         f"""
@@ -128,14 +129,14 @@ def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_pa
             dist.all_gather_object(second := [0, 0], rank)  # hangs
             assert first == [0, 1]
             if second != [0, 1]:
-                os.setsid()
+                if {is_fresh}:
+                    os.setsid()
                 open("{tmp_path}/hung", "a").write(f"{{os.getpid()}} ")
                 time.sleep(200)
         """,
         "--timeout",
         "12",
         size=2,
-        python=FRESH_PYTHON,  # Only its workers can be found by their environment.
     )
     assert (result.returncode, verdicts(sites)) == (1, {"crashes": "crashed", "hangs": "hung"})
     commands = [Path(f"/proc/{pid}/cmdline") for pid in (tmp_path / "hung").read_text().split()]
@@ -151,9 +152,7 @@ def test_a_crash_and_a_hang_are_told_apart_and_the_hung_workers_are_ended(tmp_pa
     ],
 )
 def test_an_unusable_baseline_is_no_verdict(source, reason):
-    result = run_command(
-        sys.executable, "-m", "rankguard", "chaos", "--", sys.executable, "-c", source
-    )
+    result = run_command(*PYTHON, "-m", "rankguard", "chaos", "--", sys.executable, "-c", source)
     assert result.returncode == 2
     assert reason in result.stderr.splitlines()[-1]
 

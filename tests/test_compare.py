@@ -292,7 +292,7 @@ def test_all_workers_are_ended(ending, tmp_path):
     options = ["--timeout", 3] if ending == "timeout" else []
     command = "compare", "--ranks", 2, *options, "--", sys.executable, script, "{ranks}"
     worker = tmp_path / "worker"
-    with start_command(sys.executable, "-m", "rankguard", *command, cwd=tmp_path) as process:
+    with start_command(*PYTHON, "-m", "rankguard", *command, cwd=tmp_path) as process:
         await_condition(lambda: worker.exists() and worker.read_text(), 60)
         if ending == "signal":
             process.terminate()
@@ -308,5 +308,5 @@ def test_the_manual_shows_real_output(tmp_path):
     shown = page.split("{ranks} examples/predict.py\n")[1].split("```")[0]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     command = "compare", "--ranks", 3, "--", *torchrun("{ranks}"), "examples/predict.py"
-    result = run_command(sys.executable, "-m", "rankguard", *command, cwd=tmp_path)
+    result = run_command(*PYTHON, "-m", "rankguard", *command, cwd=tmp_path)
     assert (result.returncode, result.stderr + result.stdout) == (1, shown)

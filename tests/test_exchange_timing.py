@@ -13,6 +13,7 @@ from rankguard._exchange.messages import Here, Pieces, pieces_of
 from rankguard._model import reasons
 from rankguard._model.call import ALL_TO_ALL, GATHER, SCATTER
 from rankguard._runtime.settlement import Scope
+from tests.jobs import THOROUGH
 from tests.simulation import World
 from tests.test_exchange import outcomes_of, submit
 from tests.test_simulation import assert_verified
@@ -408,9 +409,11 @@ def test_a_rank_that_loses_its_store_counts_every_open_call(job):
     assert rank.tally.skipped == {reasons.STORE_GONE: 1}
 
 
-def test_when_every_call_of_a_large_group_is_wrong_only_so_many_tags_are_fetched():
-    world = World(128, seed=1)
-    key = world.new_group(range(128))
+def test_when_every_call_of_a_large_group_is_wrong_only_so_many_tags_are_fetched(monkeypatch):
+    size = 128 if THOROUGH else 32
+    monkeypatch.setattr(budget, "FETCH_SHARE", budget.FETCH_SHARE * (size / 128) ** 2)
+    world = World(size, seed=1)
+    key = world.new_group(range(size))
     for _ in range(40):
         world.call(key, ALL_TO_ALL, misordered={5})
     world.run_until(10)

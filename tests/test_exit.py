@@ -137,3 +137,18 @@ def test_a_collective_in_a_destructor_runs_at_exit(tmp_path):
     result = run_ranks(tmp_path, body, env={"RANKGUARD_REPORT": "reports"})
     assert (result.stdout.count("total 2\n"), ENDED_WELL in result.stdout) == (2, True), result
     assert report_on(tmp_path / "reports", "--require-complete")[0] == 0
+
+
+def test_a_callback_that_is_busy_in_torch_at_exit_does_not_abort_the_process(tmp_path):
+    body = """
+        def grind(finding):
+            while True:
+                torch.ones(200, 200) @ torch.ones(200, 200)
+
+        sys.modules["rankguard._report.callbacks"].AT_EXIT = 1
+        rankguard.on_finding(grind)
+        dist.barrier(dist.new_group([1, 0]))
+        dist.destroy_process_group()
+        """
+    result = run_ranks(tmp_path, body)
+    assert (ENDED_WELL in result.stdout, "group_order" in result.stderr) == (True, True), result

@@ -1,11 +1,13 @@
 """The pytest plugin, on a suite of its own."""
 
+import shlex
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.jobs import PYTHON, ROOT, write_program
 
+XDIST = "--dist=load", f"--tx=popen//python={shlex.join(PYTHON)}"  # As `-n 1`.
 WORKER = """
     import sys, torch, torch.distributed as dist
 
@@ -72,8 +74,7 @@ def test_the_test_that_had_an_error_finding_fails(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     write_program(pytester.path, WORKER, "worker.py")
     write_program(pytester.path, SUITE, "test_suite.py")
-    options = "-p", "rankguard.pytest_plugin", "-p", "no:hypothesispytest", "-v", "--strict-markers"
-    result = pytester.runpytest_subprocess(*options, timeout=180)
+    result = run_pytest(pytester, "-v", "--strict-markers")
     result.assert_outcomes(passed=4, failed=4, errors=1)
     result.stdout.fnmatch_lines(
         [
@@ -193,7 +194,7 @@ def small_suite(pytester, monkeypatch):
     return lambda *options: run_pytest(pytester, *options)
 
 
-@pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", [(), XDIST], ids=["alone", "xdist"])
 @pytest.mark.thinned("options")
 def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, pytester):
     result = small_suite("--junitxml=junit.xml", "-o", "junit_family=xunit1", *options)
@@ -219,7 +220,7 @@ def test_warnings_are_shown_and_all_findings_are_in_junit(options, small_suite, 
     }
 
 
-@pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", [(), XDIST], ids=["alone", "xdist"])
 def test_junits_default_family_gets_the_findings_on_the_suite(options, small_suite, pytester):
     small_suite("--junitxml=junit.xml", *options)
     [suite] = ElementTree.parse(pytester.path / "junit.xml").iter("testsuite")
@@ -240,8 +241,8 @@ def test_strict_fails_a_test_for_a_warning_unless_an_option_says_not(small_suite
 
 def test_a_session_that_checked_too_little_fails(small_suite, pytester):
     pytester.makepyprojecttoml("[tool.rankguard]\nmin-verified = 30\nrequire-complete = true")
-    assert small_suite("-k", "clean", "--rankguard-min-verified=2", "-n", "1").ret == 0
-    result = small_suite("-k", "clean or killed", "-n", "1")
+    assert small_suite("-k", "clean", "--rankguard-min-verified=2", *XDIST).ret == 0
+    result = small_suite("-k", "clean or killed", *XDIST)
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*not a pass: ranks 0-1 did not finish*", "*only * calls*"])
     assert result.ret == pytest.ExitCode.TESTS_FAILED

@@ -6,7 +6,7 @@ import socket
 import torch
 import torch.distributed as dist
 
-from tests.jobs import assert_clean, assert_row, log_of, report_on, run_job
+from tests.jobs import MANY_RANKS, assert_clean, assert_row, log_of, report_on, run_job
 from tests.simulation import World
 from tests.test_hangs import reporting
 from tests.training import ddp, train
@@ -58,11 +58,12 @@ def test_other_variables_and_flags_that_are_set_at_different_times_get_no_word(t
     assert report_on(tmp_path / "reports")[1]["notices"] == []
 
 
-def test_at_4096_ranks_it_is_one_short_notice():
-    world = World(4096, seed=1)
-    key = world.new_group(range(4096))
+def test_in_a_large_job_it_is_one_short_notice():
+    world = World(MANY_RANKS, seed=1)
+    key = world.new_group(range(MANY_RANKS))
     for rank in world.ranks:
-        settings = {"torch": "2.13.0", "NCCL": f"2.{20 + rank.rank // 8 % 7 * (rank.rank < 800)}"}
+        minor = 20 + rank.rank // 8 % 7 * (rank.rank < MANY_RANKS // 5)
+        settings = {"torch": "2.13.0", "NCCL": f"2.{minor}"}
         rank.states[key].channels.get("settings").add("settings", 1, settings)
     world.run_until(3)
     [notice] = world.log()

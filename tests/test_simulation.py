@@ -144,7 +144,8 @@ def test_a_large_job_with_a_death_and_a_departure(width, misorders):
     ("size", "wrong", "seconds"),
     [
         (8, 1, 60),
-        (64, 1, 60),
+        (32, 1, 60),
+        pytest.param(64, 1, 60, marks=repeat),
         pytest.param(64, 0, 60, marks=repeat),
         pytest.param(256, 0.1, 100, marks=repeat),
     ],

@@ -19,6 +19,7 @@ from rankguard._status.asking import JobStatus
 from rankguard._status.render import job_lines
 from tests import stand_in
 from tests.jobs import (
+    MANY_RANKS,
     PYTHON,
     ROOT,
     STORES,
@@ -211,17 +212,18 @@ def test_a_wrong_address_gets_one_line_that_names_the_cause(store, cause, store_
     assert cause in capsys.readouterr().err
 
 
-def test_at_4096_ranks_a_hang_fits_one_screen_and_starts_with_its_culprit():
-    world = World(4096, seed=1)
+def test_in_a_large_job_a_hang_fits_one_screen_and_starts_with_its_culprit():
+    world = World(MANY_RANKS, seed=1)
     wait_in_a_mesh_for_rank_0(world)
     for rank in world.ranks:
         rank.auditor.step([(OUTSIDER, one_piece(Question(1)))], world.now)
-    job = JobAddress("node-0:29500", "", 0, "", 4096, "", 0)
+    job = JobAddress("node-0:29500", "", 0, "", MANY_RANKS, "", 0)
     lines = list(job_lines(JobStatus(job, [rank.status for rank in world.ranks])))
     assert (len(lines) <= 8, max(map(len, lines)) <= 120) == (True, True), lines
     assert lines[2].split()[:3] == ["0", "node-0", "1000"]
     assert_row(lines[2], "busy", "data.py:7")
-    assert_row("\n".join(lines), "8-4095", "511 hosts", "waiting", "train.py:4")
+    others = f"8-{MANY_RANKS - 1}", f"{MANY_RANKS // 8 - 1} hosts"
+    assert_row("\n".join(lines), *others, "waiting", "train.py:4")
 
 
 @pytest.mark.parametrize(("age", "words"), [(5, "Running, or stopped in"), (500, "Unfinished")])

@@ -27,6 +27,12 @@ def slow_data(step):
     return batch(step)
 
 
+def one_layer():
+    """Each parameter takes a call, and on a busy machine each call keeps some rank waiting."""
+    torch.manual_seed(0)
+    return torch.nn.Linear(8, 4, bias=False)
+
+
 def under_ddp(rank):
     train(ddp(), steps=STEPS, data=slow_data)
 
@@ -61,7 +67,7 @@ def with_no_optimizer(rank):
 
 def in_a_mesh(rank):
     """Rank 0 waits for rank 1 in their row, and keeps rank 2 waiting in their column."""
-    mesh, model = dist.init_device_mesh("cpu", (2, 2)), Net()
+    mesh, model = dist.init_device_mesh("cpu", (2, 2)), one_layer()
     for _ in steps_of(model, sgd(model), STEPS, slow_data):
         average_gradients(model, mesh.get_group(1))
         average_gradients(model, mesh.get_group(0))
@@ -69,7 +75,7 @@ def in_a_mesh(rank):
 
 def in_one_of_two_pipelines(rank):
     """Ranks 0 and 1 are the first stage, and ranks 2 and 3 the second, which is slower."""
-    stages, model = [dist.new_group([0, 1]), dist.new_group([2, 3])], Net()
+    stages, model = [dist.new_group([0, 1]), dist.new_group([2, 3])], one_layer()
     for _ in steps_of(model, sgd(model), STEPS, slow_data):
         if rank < 2:
             dist.send(one(), rank + 2), dist.recv(one(), rank + 2)

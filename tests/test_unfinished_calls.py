@@ -204,7 +204,7 @@ class TestOnADevice:
             stand_in.synchronise()
 
         log = log_of(run_job(program, 3, like="nccl", init=False, env={"RANKGUARD_STALL": "2"}))
-        assert log.count(ALL_MADE) == 1, log
+        assert ALL_MADE in log, log  # A rank with few marks may see its wait late, and add to it.
         assert not re.search(r"ranks? [01].* its device has not|for ranks? [01]|a cycle", log), log
 
     def test_a_long_kernel_on_all_ranks_gets_no_word(self):

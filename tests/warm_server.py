@@ -5,7 +5,7 @@ import contextlib
 import fcntl
 import gc
 import importlib.util
-import json
+import marshal
 import multiprocessing
 import os
 import pkgutil
@@ -16,13 +16,17 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import types
+import weakref
 from importlib.machinery import SourceFileLoader
 
 import torch
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 import rankguard_start
+import tests.forking
 import tests.preloading  # noqa: F401
 
 NOT_PRELOADED = "__main__", "pytest_plugin", "triton"
@@ -36,6 +40,14 @@ def preload_rankguard():
         if not any(name in module.name for name in NOT_PRELOADED):
             importlib.import_module(module.name)
     del sys.modules["rankguard"]
+
+
+def spare_idle_work():
+    """Each of these would take a short run as long as all the rest."""
+    # For its log, torchrun looks up the caller's name in a way that searches all modules.
+    dynamic_rendezvous.get_method_name = lambda depth=2: "a method"
+    for finalizer in list(weakref.finalize._registry):  # Torch would unregister each op at exit.
+        finalizer.atexit = False
 
 
 def serve():
@@ -71,14 +83,14 @@ def stand_in_for(caller):
     for number, stream in enumerate(socket.recv_fds(caller, 1, 3)[1]):
         os.dup2(stream, number)
         os.close(stream)
-    arguments, environment, folder = json.loads(caller.makefile().readline())
+    arguments, environment, folder = marshal.load(caller.makefile("rb"))
     os.chdir(folder)
     os.setsid()
     # If the caller is killed its socket closes, and the SIGIO for that ends this process's group.
     fcntl.fcntl(caller, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)
     caller.send(b"%d\n" % os.getpid())
-    caller.detach()
+    os.register_at_fork(after_in_child=caller.close)  # A rank may shut down all of its sockets.
     return arguments, environment
 
 
@@ -129,6 +141,9 @@ def run(arguments, environment):
     if arguments[0] == "-m":
         sys.argv, sys.path[0] = list(arguments[1:]), os.getcwd()
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-c":
+        sys.argv, sys.path[0] = ["-c", *arguments[2:]], ""
+        exec(arguments[1], vars(main))
     else:
         sys.argv, main.__file__ = list(arguments), os.path.abspath(arguments[0])
         sys.path[0] = os.path.dirname(main.__file__)
@@ -136,8 +151,9 @@ def run(arguments, environment):
 
 
 def end_if_no_rank(first, status):
-    """For a process that has only started others: to free its modules is half of a short run."""
+    """Python's shutdown is half of a short run. It matters to a rank that still has its groups."""
     if os.getpid() == first and not torch.distributed.is_initialized():
+        threading._shutdown()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(status)
@@ -145,11 +161,12 @@ def end_if_no_rank(first, status):
 
 if __name__ == "__main__":
     preload_rankguard()
+    spare_idle_work()
     gc.freeze()
     arguments, environment = request = stand_in_for(serve())
-    first = os.getpid()
     if "--nproc-per-node" in arguments[:3]:
         request = fork_workers(int(arguments[3])) or request
+    first = os.getpid()  # What the program forks for itself always has the whole shutdown.
     try:
         run(*request)
     except SystemExit as error:
