@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 
 import torch
 
@@ -22,5 +23,7 @@ for module in (
     "torch.distributed.optim",
     "torch.distributed.tensor.experimental",
 ):
-    importlib.import_module(module)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Torch's own uses of TorchScript.
+        importlib.import_module(module)
 torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()  # The first step imports more.
