@@ -630,7 +630,7 @@ def main(ranks, name, *options):
         os.environ.update(LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
         program(rank, int(ranks), *["fixed" in options][:takes_fixed])
 
-    assert launch(as_under_torchrun, int(ranks))
+    assert launch(as_under_torchrun, int(ranks), as_rank_0=True)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from rankguard._cli import main as cli
 from rankguard._deep.loops import loops_around
 from rankguard._hooks.sites import program_frames
 from tests import faults, stand_in
+from tests.forking import destroy
 from tests.versions import FSDP_RUNS_ON_CPU, STORE_TAKES_A_SOCKET
 
 ROOT = Path(__file__).parent.parent
@@ -248,16 +249,6 @@ def in_one_job(programs):
         return outcomes
 
     return program
-
-
-def destroy():
-    """Torch 2.6 deadlocks when a group frees its backend while holding the GIL, so outlive it."""
-    groups = filter(
-        lambda group: type(group) is dist.ProcessGroup, dist.distributed_c10d._world.pg_map
-    )
-    backends = [group._get_backend(device) for group in groups for device in group._device_types]
-    dist.destroy_process_group()
-    del backends
 
 
 def _kill_once_logged(processes, folder, text, linger, timeout):

@@ -817,4 +817,4 @@ if FUNCTIONAL_CALLS_HAVE_GRADIENTS:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     program = (CORRECT | WRONG | UNCLEAR).get(sys.argv[2], [globals().get(sys.argv[2])])[0]
-    assert launch(lambda rank: program(), int(sys.argv[1]))
+    assert launch(lambda rank: program(), int(sys.argv[1]), as_rank_0=True)

@@ -48,9 +48,12 @@ def series_of(observations: Sequence[Observation]) -> dict[Key, Series]:
         for key, one in (*_handed_over(own), *_printed(own)):
             series.setdefault(key, Series(one.verb, one.name, one.site, one.declared))
             series[key].values.append(one.value)
-        for key, each in series.items():
-            first = found.setdefault(key, each)
-            first.differs_by_rank |= first is not each and first.values != each.values
+        # The ranks may come to one line by different ways, as when rank 0 starts the others.
+        for key, like in counterparts(found, series).items():
+            is_one_place = (key.name, key.lines[:1]) == (like.name, like.lines[:1])
+            if is_one_place and found[like].values != series[key].values:
+                found[like].differs_by_rank = series[key].differs_by_rank = True
+        found |= {key: each for key, each in series.items() if key not in found}
     return found
 
 

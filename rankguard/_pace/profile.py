@@ -25,7 +25,9 @@ class Profile:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._taken = self._unwanted_for = 0
         self._due = math.inf
-        self._random = random.Random(0)  # Even pauses could keep step with the program.
+        # Even pauses could keep step with the program. `compare --gradients` would take a seed
+        # here for one of the program's.
+        self._random = random.Random()
 
     def note_no_interest(self) -> None:
         """A window's answer has not asked for the profile."""
