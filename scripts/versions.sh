@@ -17,7 +17,7 @@ for pair in "$@"; do
     uv pip install --quiet --compile-bytecode --python "$python" \
       "${torch%==newest}" pip --editable ".[test]"; then
     "$python" -c 'import platform, torch; print(f"Python {platform.python_version()}, torch {torch.__version__}")'
-    "$python" -m pytest --quiet --numprocesses 4 --dist worksteal || status=1
+    "$python" -m pytest --quiet --numprocesses 4 --dist loadgroup || status=1
   else
     status=1
   fi

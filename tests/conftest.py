@@ -20,6 +20,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 # A forked rank must inherit no thread pool.
 os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
+NEVER_IDLE = "tests.test_compare", "tests.test_exchange", "tests.test_simulat"
 EXAMPLES = 100 if os.environ.get("THOROUGH") else 50
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=EXAMPLES
@@ -89,7 +90,25 @@ def pytest_unconfigure():
         gc.unfreeze()
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    _mark_repeats(items)
+    if hasattr(config, "workerinput"):
+        _order_for_busy_cores(items)
+
+
+def _order_for_busy_cores(items):
+    """Tests that wait for timeouts are spread among the rest, and none is left for the end."""
+    by_file, places = defaultdict(list), {}
+    for item in items:
+        by_file[item.module].append(item)
+    for module, tests in by_file.items():
+        for at, item in enumerate(tests):
+            places[item] = module.__name__.startswith(NEVER_IDLE), at / len(tests)
+    items.sort(key=places.get)
+
+
+def _mark_repeats(items):
     """Under `@pytest.mark.thinned("env")`, each case with another `env` than the first is a repeat.
 
     With `every=3`, each other `env` still gets every third case.

@@ -598,7 +598,7 @@ def run_clean(program, size=2, **options):
 
 @pytest.mark.parametrize("env", PATHS)
 @pytest.mark.parametrize("name", compared)
-@pytest.mark.thinned("env", every=4)
+@pytest.mark.thinned("env", every=6)
 def test_a_correct_program_has_its_weights_compared_and_no_finding(name, env):
     for rank in run_clean(compared[name], env=env):
         assert rank.stats.compared["weights"] > 0

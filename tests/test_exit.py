@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs import PYTHON, report_on, run_command, torchrun, write_program
 
+pytestmark = pytest.mark.xdist_group("exit")  # Its tests share a job.
+
 # Each rank is forked, to save its import of torch, and then ends through Python's own shutdown.
 JOBS = """
 import os, sys, time, torch, torch.distributed as dist, rankguard

@@ -20,6 +20,8 @@ from tests import routes
 from tests.jobs import PYTHON, ROOT, report_on, run_command, run_job, torchrun, write_program
 from tests.routes import payload
 
+pytestmark = pytest.mark.xdist_group("gate")  # Its tests share a job.
+
 SAMPLE = ROOT / "tests" / "data" / "report-v1"  # An error and a warning, and 10 calls verified.
 JOB = """
     import sys, torch, torch.distributed as dist

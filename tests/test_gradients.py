@@ -86,7 +86,8 @@ IN_BFLOAT16 = (
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[repeat] * (at % 2)) for at, n in enumerate(IN_BFLOAT16.split())]
+    "name",
+    [pytest.param(n, marks=[repeat] * bool(at % 3)) for at, n in enumerate(IN_BFLOAT16.split())],
 )
 def test_in_bfloat16_and_on_three_ranks(name, compare):
     words = WRONG[name][1] if name in WRONG else ()

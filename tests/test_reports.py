@@ -22,6 +22,8 @@ from tests import routes
 from tests.jobs import PYTHON, ROOT, run_command, run_job, start_command, torchrun, write_program
 from tests.routes import payload
 
+pytestmark = pytest.mark.xdist_group("reports")  # Its tests share a job.
+
 RANKGUARD = sys.executable, "-m", "rankguard"
 VERSION_1 = ROOT / "tests" / "data" / "report-v1"
 RELEASE_2 = ROOT / "tests" / "data" / "report-0.2.0"
