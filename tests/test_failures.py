@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,12 +47,13 @@ def test_a_rank_whose_sockets_close_before_it_is_seen_to_be_dead_is_still_named(
         if rank == 1:
             time.sleep(2.2)  # By now its peer looks for the dead at every tick.
             libc = ctypes.PyDLL(None)  # It holds the GIL, so no thread of this rank can answer.
-            for descriptor in os.listdir("/proc/self/fd"):
+            for descriptor in set(os.listdir("/proc/self/fd")) - pytests:
                 libc.shutdown(int(descriptor), socket.SHUT_RDWR)
             libc.usleep(100_000)
             libc.kill(os.getpid(), signal.SIGKILL)
         return error_of(lambda: routes.flat(payload(rank)))
 
+    pytests = {each.name for each in Path("/proc/self/fd").iterdir() if each.is_socket()}
     survivor = run_job(program, dying=(1,), timeout=20)[0]
     assert survivor.kinds == ["rank_failed"]
     assert "killed" in survivor.findings[0].detail

@@ -90,7 +90,7 @@ def stand_in_for(caller):
     fcntl.fcntl(caller, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)
     caller.send(b"%d\n" % os.getpid())
-    os.register_at_fork(after_in_child=caller.close)  # A rank may shut down all of its sockets.
+    caller.detach()
     return arguments, environment
 
 
