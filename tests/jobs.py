@@ -32,6 +32,8 @@ import rankguard
 from rankguard._cli import main as cli
 from rankguard._deep.loops import loops_around
 from rankguard._hooks.sites import program_frames
+from rankguard._model.site import is_installed
+from rankguard._report.source import _parse
 from tests import faults, stand_in
 from tests.forking import destroy
 from tests.versions import FSDP_RUNS_ON_CPU, STORE_TAKES_A_SOCKET
@@ -183,7 +185,7 @@ def run_job(
         result = Rank(value, rankguard.findings(), rankguard.stats())
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
 
-    _parse_the_callers()
+    _parse_pytest()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [context.Process(target=main, args=(rank, folder)) for rank in range(size)]
@@ -207,7 +209,7 @@ def run_job(
 
 
 def _connect_together(folder):
-    """Gloo fails to connect to a peer that has ended, so none leaves a new group's making early."""
+    """Gloo fails to connect to a peer that has ended, so each waits until all have connected."""
     register, made = dist.distributed_c10d._register_process_group, Counter()
 
     def register_and_wait(name, group):
@@ -223,10 +225,12 @@ def _connect_together(folder):
         dist.distributed_c10d._register_process_group = register_and_wait
 
 
-def _parse_the_callers():
-    """Deep mode reads the source of each frame. Otherwise each rank would parse pytest's."""
+def _parse_pytest():
+    """Deep mode reads the source of each frame, and otherwise each rank would do so anew."""
     for frame in program_frames():
-        loops_around(frame)
+        if is_installed(frame.f_code.co_filename):
+            loops_around(frame)
+    _parse.cache_clear()  # Whole trees would make each fork slower.
 
 
 def in_one_job(programs):

@@ -156,7 +156,7 @@ def test_a_stall_is_off_the_record_as_soon_as_its_call_returns(tmp_path):
     def program(rank):
         dist.barrier()
         rankguard.flush()
-        time.sleep(2.5 * (rank == 0))
+        time.sleep(4 * (rank == 0))
         dist.barrier()
         os._exit(0)
 
@@ -232,7 +232,7 @@ def test_a_cycle_is_shown_and_can_end_the_job(program, env, tmp_path):
     assert "cycle: rank 0 waits for rank 1, which waits for rank 0\n" in log
     assert_row(log, "rank 0", "waiting", line_of(program, "First here"))
     assert_row(log, "rank 1", "waiting", line_of(program, "First there"))
-    assert ([rank.status for rank in ranks], log.count(STALL)) == ([1, 1], 1)
+    assert ([rank.status for rank in ranks], log.count("cannot go on")) == ([1, 1], 1), log
     assert "RANKGUARD_ON_HANG=exit" in log
     assert kinds_in(tmp_path) == (1, {"hang"})
 

@@ -114,7 +114,7 @@ def test_an_idle_job_does_not_grow_its_file_store(tmp_path):
         gathers(rank, 2)
         rankguard.flush()
         dist.barrier()
-        time.sleep(1.2)
+        time.sleep(3)  # For the barrier's own verdict.
         size = (tmp_path / "store").stat().st_size
         time.sleep(2.2)
         growth = (tmp_path / "store").stat().st_size - size

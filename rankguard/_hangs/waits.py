@@ -4,6 +4,9 @@ A wait is not proved hopeless if a rank that it depends on is busy or does not a
 wait a timeout, or has another thread that might make the call. A rank counts as exited once its
 exit handlers have run. A later call from a `__del__` is allowed for only if the other ranks make
 theirs from a `__del__` too.
+
+Which handle a thread waits for is not known. If its call has only just been matched, the rank's
+other open calls can make it look hopeless, until the wait returns and the notice is withdrawn.
 """
 
 from __future__ import annotations
