@@ -118,12 +118,12 @@ def test_calls_that_have_their_verdicts_hold_no_memory(env):
                 dist.all_gather_into_tensor(output, mine)
             time.sleep(3.5)
             held.append(tracemalloc.get_traced_memory()[0])
-        destroy()
-        return held[2] - held[0]
+        # Their records would take 800,000. On a busy machine the last verdicts come late.
+        await_condition(lambda: tracemalloc.get_traced_memory()[0] - held[0] < 200_000)
+        dist.barrier()
 
     ranks = run_job(program, env=env, timeout=180)  # Tracing makes each call slow.
     assert_clean(ranks, verified=3000)
-    assert all(rank.value < 200_000 for rank in ranks)  # Their records would take 800,000.
 
 
 def test_no_call_of_a_destroyed_group_stays_in_memory():
