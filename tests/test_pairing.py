@@ -486,7 +486,8 @@ def test_beside_an_unguarded_rank_nothing_is_paired_and_one_rank_says_so(unguard
         for _ in range(3):
             dist.all_reduce(ones(1))
 
-    ranks = run_job(program, 3, unguarded=(unguarded,))
+    # An unguarded rank 0 would take a TCP store with it, before the others had looked there.
+    ranks = run_job(program, 3, unguarded=(unguarded,), store="file")
     del ranks[unguarded]
     assert [rank.kinds for rank in ranks] == [["guard_inactive"]] * 2
     assert pairing_of(ranks) == [(0, {"guard inactive": 3})] * 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ class Batches:
         return own
 
     def _keep(self, key: str, first: bytes, draw: Draw) -> None:
-        self._path(key, FIRST).write_bytes(first)
+        _write_whole(self._path(key, FIRST), first)
         samples, second = unpack(first), None
         self._reading.can_join &= draw.is_batched and type(samples) is list
         with contextlib.suppress(StopIteration):
@@ -70,7 +71,7 @@ class Batches:
             and second != first
             and _size(unpack(second)) == _size(samples)
         ):
-            self._path(key, SECOND).write_bytes(second)
+            _write_whole(self._path(key, SECOND), second)
         else:
             self._reading.has_second_batch = False
 
@@ -86,6 +87,13 @@ class Batches:
 
     def _path(self, key: str, batch: int) -> Path:
         return self._folder / f"{key}-{batch}.batch"
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """If the command starts several ranks where it should start one, another may be reading."""
+    draft = path.with_suffix(f".{os.getpid()}.draft")
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 def _size(samples: Any) -> int:
