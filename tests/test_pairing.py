@@ -481,13 +481,16 @@ def test_the_summary_and_the_report_count_pairs_and_those_alone_are_a_pass(tmp_p
 
 
 @pytest.mark.parametrize("unguarded", range(3))
-def test_beside_an_unguarded_rank_nothing_is_paired_and_one_rank_says_so(unguarded):
+def test_beside_an_unguarded_rank_nothing_is_paired_and_one_rank_says_so(unguarded, tmp_path):
     def program(rank):
         for _ in range(3):
             dist.all_reduce(ones(1))
+        # If the store or the collector left first, a slower rank would count a skip for that.
+        await_condition(lambda: rank == unguarded or rankguard.findings())
+        (tmp_path / str(rank)).touch()
+        await_condition(lambda: len(list(tmp_path.iterdir())) == 3)
 
-    # An unguarded rank 0 would take a TCP store with it, before the others had looked there.
-    ranks = run_job(program, 3, unguarded=(unguarded,), store="file")
+    ranks = run_job(program, 3, unguarded=(unguarded,))
     del ranks[unguarded]
     assert [rank.kinds for rank in ranks] == [["guard_inactive"]] * 2
     assert pairing_of(ranks) == [(0, {"guard inactive": 3})] * 2
