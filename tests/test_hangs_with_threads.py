@@ -103,6 +103,22 @@ def test_a_wait_that_will_end_is_withdrawn_and_never_ends_the_job(program):
     assert (STALL in log, WITHDRAWN in log, "cannot go on" in log) == (True, True, False), log
 
 
+def test_a_wait_for_a_rank_without_a_guard_is_no_cycle_with_another():
+    def program(rank):
+        if rank == 0:
+            first, second = dist.irecv(one(), 2), dist.irecv(one(), 1)
+            first.wait()
+            dist.send(one(), 1)
+            second.wait()
+        else:
+            dist.recv(one(), 0) if rank == 1 else time.sleep(5)
+            dist.send(one(), 0)
+
+    ranks = run_job(program, 3, env=EXIT, unguarded=(2,))
+    assert_clean(ranks)
+    assert "cannot go on" not in log_of(ranks)
+
+
 def test_an_idle_group_on_a_device_does_not_make_short_waits_stalls():
     def program(rank):
         dist.barrier(dist.new_group())

@@ -171,6 +171,35 @@ def test_who_is_missing_and_whose_wait_is_hopeless(ranks, missing, hopeless):
     assert graph.hopeless == hopeless
 
 
+STILL = {"still": ["g"]}
+IN_ITS_CALL = {"threads": WAITING._replace(in_last_call=(MAIN,))}
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True], ids=["a recent call", "an old call"])
+@pytest.mark.parametrize(
+    ("sender", "is_hopeless"),
+    [
+        pytest.param(BUSY, False, id="it has just been sent"),
+        pytest.param(IN_ITS_CALL | STILL, False, id="it is still being sent"),
+        pytest.param({"state": UNASKED}, False, id="its sender runs no guard"),
+        pytest.param(BUSY | STILL, True, id="it was sent long ago"),
+        pytest.param(GONE, True, id="its sender has left"),
+    ],
+)
+def test_a_rank_on_a_cycle_may_be_waiting_for_its_other_message(sender, is_hopeless, is_forgotten):
+    receives = [call("recv", source, blocking=False) for source in (2, 1)]
+    positions = job((receives, STILL), ([call("recv", 0)], STILL), ([call("send", 0)], sender))
+    del positions[0].calls[:is_forgotten]
+    assert WaitGraph(positions).hopeless == ({0, 1} if is_hopeless else set())
+
+
+@pytest.mark.parametrize(("peer", "hopeless"), [(BUSY, set()), (BUSY | STILL, {0, 1})])
+def test_a_rank_on_a_cycle_may_be_waiting_for_a_collective_that_is_under_way(peer, hopeless):
+    total, receive = call("all_reduce", blocking=False), call("recv", 1, blocking=False)
+    ranks = ([total, receive], STILL), ([total, call("recv", 0)], STILL), ([total], peer)
+    assert WaitGraph(job(*ranks)).hopeless == hopeless
+
+
 @pytest.mark.parametrize(
     ("fields", "is_known"),
     [

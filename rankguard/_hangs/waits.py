@@ -5,8 +5,8 @@ wait a timeout, or has another thread that might make the call. A rank counts as
 exit handlers have run. A later call from a `__del__` is allowed for only if the other ranks make
 theirs from a `__del__` too.
 
-Which handle a thread waits for is not known. If its call has only just been matched, the rank's
-other open calls can make it look hopeless, until the wait returns and the notice is withdrawn.
+Which handle a thread waits for is not known. So that wait is hopeless only if each of the rank's
+asynchronous calls either lacks a peer for good, or was matched too long ago to be under way.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from rankguard._model.description import (
     Position,
     Positions,
     ends_of,
+    key_of,
     message_channel,
 )
 
@@ -56,6 +57,7 @@ class WaitGraph:
         self._found: dict[tuple[str, int], Wait | None] = {}
         self._lost: dict[tuple[str, int], Wait | None] = {}
         self._unfinished: dict[tuple[str, int], Wait | None] = {}
+        self._fresh: dict[str, bool] = {}  # By key.
         self._accounted_for: set[int] = set()  # Ranks that can be waiting for nothing else.
         # For each rank, the calls that it may be waiting for, with the likeliest first.
         self.waits: dict[int, list[Wait]] = {}
@@ -221,14 +223,42 @@ class WaitGraph:
         ]
         if not found or not awaited.keys() >= set(in_blocking_calls):
             return False
-        # A thread that waits for a handle may be waiting for a message that is older than these.
+        return len(in_blocking_calls) == len(waiting) or not self._may_get_a_handle(rank, position)
+
+    def _may_get_a_handle(self, rank: int, position: Position) -> bool:
+        """Whether an asynchronous call may complete, of those that are not known to lack a peer."""
+        for launched in position.calls:
+            call = launched.call
+            is_on_host = call.key in position.counts and call.key not in position.on_device
+            if is_on_host and not call.blocking and self._wait_for(rank, launched) is None:
+                has_one_peer = call.is_message and call.root != ANY_SOURCE
+                if self._is_fresh(call.key, call.root if has_one_peer else None):
+                    return True
+        # The handle may be that of a message which is older than those calls.
         known = {launched.call.channel(rank) for launched in position.calls}
-        return len(in_blocking_calls) == len(waiting) or all(
-            peer in self.positions and self.positions[peer].counts.get(channel, 0) >= count
+        return any(
+            peer not in self.positions
+            or self.positions[peer].counts.get(channel, 0) < count
+            or self._is_fresh(key_of(channel), peer)
             for channel, count in position.counts.items()
             for peer in ends_of(channel)
             if peer != rank and channel not in known
         )
+
+    def _is_fresh(self, key: str, peer: int | None) -> bool:
+        """Whether a call that `peer`, or any member, has matched in a group may be under way."""
+        if peer is None:
+            if key not in self._fresh:
+                self._fresh[key] = any(self._is_fresh(key, each) for each in self._members[key])
+            return self._fresh[key]
+        if not self._has_been_asked(peer):
+            return True
+        position = self.positions[peer]
+        if position.state != RUNNING:
+            return False
+        launched = _unfinished_call(position)  # A huge transfer can outlast a stall.
+        is_in_transfer = launched is not None and self._wait_for(peer, launched) is None
+        return is_in_transfer or key not in position.still
 
     def _wait_for(self, rank: int, launched: Launched) -> Wait | None:
         number, call = launched[:2]

@@ -84,6 +84,11 @@ def message_channel(key: str, sender: int, receiver: int, tag: int) -> str:
     return f"{key} {sender}>{receiver} {tag}"
 
 
+def key_of(channel: str) -> str:
+    """For the channel of a message."""
+    return channel.rsplit(" ", 2)[0]
+
+
 def ends_of(channel: str) -> tuple[int, ...]:
     """The sender and the receiver, or nothing for a group's own channel."""
     return tuple(
