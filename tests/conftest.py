@@ -8,11 +8,12 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+
+from tests.interpreters import PYTHON, ROOT, THOROUGH, WARM_PYTHON
 
 for name in [name for name in os.environ if name.startswith("RANKGUARD")]:
     del os.environ[name]
@@ -21,7 +22,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
 
 NEVER_IDLE = "tests.test_compare", "tests.test_exchange", "tests.test_simulat"
-EXAMPLES = 100 if os.environ.get("THOROUGH") else 50
+EXAMPLES = 100 if THOROUGH else 50
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=EXAMPLES
 )
@@ -59,16 +60,15 @@ def pytest_configure(config):
     """Starts the server behind `tests/warm.py`, and has xdist fork its workers from that."""
     if hasattr(config, "workerinput"):
         return
-    root = Path(__file__).parent.parent
     config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
     os.environ["WARM_SOCKET"] = address = f"{folder.name}/socket"
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        command = sys.executable, root / "tests" / "warm_server.py"
-        env = os.environ | {"PYTHONPATH": str(root)}
+        command = sys.executable, ROOT / "tests" / "warm_server.py"
+        env = os.environ | {"PYTHONPATH": str(ROOT)}
         server = subprocess.Popen(command, stdin=listener, stdout=subprocess.DEVNULL, env=env)
     config.add_cleanup(lambda: (server.kill(), server.wait()))
-    if not any(map(os.environ.get, ("THOROUGH", "LIBRARIES"))):
-        warm = f"popen//python={shlex.join([sys.executable, '-S', str(root / 'tests/warm.py')])}"
+    if PYTHON == WARM_PYTHON:
+        warm = f"popen//python={shlex.join(WARM_PYTHON)}"
         config.option.tx = [warm for _ in config.getoption("tx", ())]
 
 

@@ -36,9 +36,9 @@ from rankguard._model.site import is_installed
 from rankguard._report.source import _parse
 from tests import faults, stand_in
 from tests.forking import destroy
+from tests.interpreters import PYTHON, ROOT, THOROUGH
 from tests.versions import FSDP_RUNS_ON_CPU, STORE_TAKES_A_SOCKET
 
-ROOT = Path(__file__).parent.parent
 LARGE = 4096  # The "large" fault misorders payloads of this many bytes or more.
 FAULTS = ("miswired", "large")
 ACCELERATOR_PATH = {"RANKGUARD_ACCELERATOR_PATH": "1"}
@@ -50,11 +50,7 @@ DEEP = {"RANKGUARD_DEEP": "1"}
 PATHS = [pytest.param({}, id="host"), pytest.param(ACCELERATOR_PATH, id="accelerator")]
 SETTINGS = [*PATHS, pytest.param(BATCH, id="batched")]
 
-THOROUGH = bool(os.environ.get("THOROUGH"))
 MANY_RANKS = 4096 if THOROUGH else 320  # In a simulation.
-WARM_PYTHON = sys.executable, "-S", str(ROOT / "tests" / "warm.py")
-FRESH_PYTHON = (sys.executable,)  # For a test of what is imported, and when.
-PYTHON = FRESH_PYTHON if THOROUGH or os.environ.get("LIBRARIES") else WARM_PYTHON
 
 repeat = pytest.mark.skipif(not THOROUGH, reason="it repeats other tests: set THOROUGH=1")
 needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FSDP2 on GPUs only")
@@ -181,6 +177,7 @@ def run_job(
             raise
         except BaseException:
             traceback.print_exc()
+            print(rankguard.stats(), file=sys.stderr)
             os._exit(1)
         result = Rank(value, rankguard.findings(), rankguard.stats())
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))

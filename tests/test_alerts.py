@@ -26,9 +26,9 @@ from structlog.contextvars import bind_contextvars, bound_contextvars, clear_con
 import rankguard
 from rankguard._logging.log_context import copy_log_context, decode_log_context
 from tests import routes
+from tests.interpreters import FRESH_PYTHON
 from tests.jobs import (
     DEEP,
-    FRESH_PYTHON,
     RAISE,
     await_condition,
     log_of,

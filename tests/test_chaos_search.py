@@ -14,7 +14,8 @@ from rankguard._chaos.baseline import Baseline
 from rankguard._runs.observations import OBSERVED, PRINTED, Observation
 from rankguard._runs.runner import Run
 from rankguard._runs.values import Budget, encode
-from tests.jobs import FRESH_PYTHON, PYTHON, run_command, write_program
+from tests.interpreters import FRESH_PYTHON, PYTHON
+from tests.jobs import run_command, write_program
 
 PRELUDE = """\
 import os, subprocess, sys, time, torch, torch.distributed as dist, rankguard

@@ -12,16 +12,8 @@ import torch
 from rankguard._cli import main
 from tests import evaluations
 from tests.evaluations import CORRECT, FAULTY
-from tests.jobs import (
-    PYTHON,
-    ROOT,
-    WARM_PYTHON,
-    await_condition,
-    run_command,
-    start_command,
-    torchrun,
-    write_program,
-)
+from tests.interpreters import PYTHON, ROOT, WARM_PYTHON
+from tests.jobs import await_condition, run_command, start_command, torchrun, write_program
 
 FINDINGS = ("misordered", "padded", "repeated", "scaled")
 PRELUDE = """\

@@ -17,16 +17,8 @@ from rankguard._model.finding import KINDS
 from rankguard._model.settings import GATE_SYNTAX, variable_for
 from rankguard._runtime import checks
 from tests import routes
-from tests.jobs import (
-    DEEP,
-    FRESH_PYTHON,
-    ROOT,
-    assert_clean,
-    run_command,
-    run_job,
-    torchrun,
-    write_program,
-)
+from tests.interpreters import FRESH_PYTHON, ROOT
+from tests.jobs import DEEP, assert_clean, run_command, run_job, torchrun, write_program
 from tests.versions import REDUCE_OP_IS_VISIBLE
 
 

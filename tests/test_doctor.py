@@ -17,9 +17,9 @@ from rankguard._cli import main
 from rankguard._doctor import examination
 from rankguard._doctor.launch import _slurm_variables
 from tests import faults, stand_in
+from tests.interpreters import PYTHON
 from tests.jobs import (
     LARGE,
-    PYTHON,
     RAISE,
     assert_clean,
     run_command,

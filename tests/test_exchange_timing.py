@@ -13,7 +13,7 @@ from rankguard._exchange.messages import Here, Pieces, pieces_of
 from rankguard._model import reasons
 from rankguard._model.call import ALL_TO_ALL, GATHER, SCATTER
 from rankguard._runtime.settlement import Scope
-from tests.jobs import THOROUGH
+from tests.interpreters import THOROUGH
 from tests.simulation import World
 from tests.test_exchange import outcomes_of, submit
 from tests.test_simulation import assert_verified

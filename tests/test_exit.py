@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.jobs import PYTHON, report_on, run_command, torchrun, write_program
+from tests.interpreters import PYTHON
+from tests.jobs import report_on, run_command, torchrun, write_program
 
 pytestmark = pytest.mark.xdist_group("exit")  # Its tests share a job.
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.jobs import ROOT, report_on, run_command, torchrun
+from tests.interpreters import ROOT
+from tests.jobs import report_on, run_command, torchrun
 from tests.test_recipes import OFFLINE, require
 
 PACKAGES = {"trainer": ["transformers", "accelerate"]}

@@ -17,7 +17,8 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import PYTHON, ROOT, report_on, run_command, run_job, torchrun, write_program
+from tests.interpreters import PYTHON, ROOT
+from tests.jobs import report_on, run_command, run_job, torchrun, write_program
 from tests.routes import payload
 
 pytestmark = pytest.mark.xdist_group("gate")  # Its tests share a job.

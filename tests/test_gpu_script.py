@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.gpu.runner import CHECKS
-from tests.jobs import PYTHON, ROOT, needs_fsdp, repeat, run_command, write_program
+from tests.interpreters import PYTHON, ROOT
+from tests.jobs import needs_fsdp, repeat, run_command, write_program
 from tests.versions import GLOO_HAS_ALL_OPS
 
 needs_all_ops = pytest.mark.skipif(not GLOO_HAS_ALL_OPS, reason="the stand-in needs gloo's ops")

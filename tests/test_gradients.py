@@ -20,7 +20,8 @@ from rankguard._cli import main
 from rankguard._gradients.sketch import GRADIENT_BUCKETS, sketch_of
 from rankguard._hooks.shards import Shard
 from tests import trainers
-from tests.jobs import ROOT, WARM_PYTHON, await_condition, line_of, repeat, torchrun, write_program
+from tests.interpreters import ROOT, WARM_PYTHON
+from tests.jobs import await_condition, line_of, repeat, torchrun, write_program
 from tests.test_recipes import OFFLINE, require
 from tests.trainers import CORRECT, UNCLEAR, WRONG
 from tests.versions import FSDP_RUNS_ON_CPU

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import ROOT, THOROUGH, repeat, run_command, write_program
+from tests.interpreters import ROOT, THOROUGH
+from tests.jobs import repeat, run_command, write_program
 
 NOT_BORROWED = ("numpy", "rankguard", "__editable__")
 JOB = """

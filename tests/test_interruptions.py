@@ -15,7 +15,8 @@ import torch.distributed as dist
 import rankguard
 from rankguard._exchange import budget
 from rankguard._runtime.thread import Audit
-from tests.jobs import ACCELERATOR_PATH, RAISE, THOROUGH, repeat, run_job
+from tests.interpreters import THOROUGH
+from tests.jobs import ACCELERATOR_PATH, RAISE, repeat, run_job
 from tests.versions import STORE_HAS_QUEUES
 
 pytestmark = pytest.mark.skipif(

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.jobs import THOROUGH, assert_clean, log_of, report_on, run_job
+from tests.interpreters import THOROUGH
+from tests.jobs import assert_clean, log_of, report_on, run_job
 from tests.versions import GLOO_HAS_ALL_OPS, REDUCE_OP_IS_VISIBLE
 
 SIZE = 3

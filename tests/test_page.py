@@ -15,7 +15,8 @@ from structlog.contextvars import bind_contextvars
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import ROOT, line_of, run_command, run_job, write_program
+from tests.interpreters import ROOT
+from tests.jobs import line_of, run_command, run_job, write_program
 from tests.routes import payload
 from tests.test_stragglers import slow_data
 from tests.training import ddp, sgd, steps_of

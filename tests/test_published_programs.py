@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.jobs import DEEP, ROOT, report_on, run_command, torchrun
+from tests.interpreters import ROOT
+from tests.jobs import DEEP, report_on, run_command, torchrun
 from tests.test_recipes import OFFLINE, require
 
 # The finding for each program's planted mistake, and words from it.

@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.jobs import PYTHON, ROOT, write_program
+from tests.interpreters import PYTHON, ROOT
+from tests.jobs import write_program
 
 XDIST = "--dist=load", f"--tx=popen//python={shlex.join(PYTHON)}"  # As `-n 1`.
 WORKER = """

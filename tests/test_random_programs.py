@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import rankguard
 from tests import faults
-from tests.jobs import DEEP, THOROUGH, assert_clean, run_job
+from tests.interpreters import THOROUGH
+from tests.jobs import DEEP, assert_clean, run_job
 
 SIZE = 4
 SUBGROUPS = ([0, 1, 2, 3], [0, 2, 3], [1, 3], [2])

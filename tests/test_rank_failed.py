@@ -16,9 +16,8 @@ import torch.distributed as dist
 import rankguard
 from rankguard._exchange.roster import Roster
 from tests import stand_in
+from tests.interpreters import PYTHON, ROOT
 from tests.jobs import (
-    PYTHON,
-    ROOT,
     assert_clean,
     assert_row,
     await_condition,

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tests.jobs import ROOT, report_on, run_command, torchrun
+from tests.interpreters import ROOT
+from tests.jobs import report_on, run_command, torchrun
 
 RECIPES = ROOT / "examples" / "recipes"
 OFFLINE = {

@@ -19,7 +19,8 @@ import torch.distributed as dist
 import rankguard
 from rankguard._cli import main
 from tests import routes
-from tests.jobs import PYTHON, ROOT, run_command, run_job, start_command, torchrun, write_program
+from tests.interpreters import PYTHON, ROOT
+from tests.jobs import run_command, run_job, start_command, torchrun, write_program
 from tests.routes import payload
 
 pytestmark = pytest.mark.xdist_group("reports")  # Its tests share a job.

@@ -16,13 +16,12 @@ import torch.distributed as dist
 
 import rankguard
 from tests import faults, routes
+from tests.interpreters import FRESH_PYTHON, ROOT
 from tests.jobs import (
     ACCELERATOR_PATH,
     BATCH,
-    FRESH_PYTHON,
     LAZY,
     RAISE,
-    ROOT,
     assert_clean,
     await_condition,
     destroy,

@@ -31,6 +31,11 @@ def pass_on(rank, sent, received, **options):
         dist.recv(received, 0, **options)
 
 
+def run_and_meet(program, size=2, **options):
+    """Without the barrier, one rank may leave before the other has noted its last launch."""
+    return run_job(lambda rank: (program(rank), dist.barrier())[0], size, **options)
+
+
 def counts_of(ranks):
     return [(rank.stats.compared.get("sends", 0), rank.stats.not_compared) for rank in ranks]
 
@@ -65,7 +70,7 @@ def test_a_receive_of_another_dtype_is_found_by_every_route(route):
         route(rank, zeros(4, torch.bfloat16), zeros(4))
         route(rank, zeros(4), zeros(4))
 
-    ranks = run_job(program)
+    ranks = run_and_meet(program)
     assert findings_of(ranks) == [[("dtype_mismatch", "warning")]] * 2
     assert counts_of(ranks) == [(3, {})] * 2
     assert log_of(ranks).count("dtype_mismatch in") == 1
@@ -75,7 +80,7 @@ def test_the_message_shows_both_lines_and_the_report_has_the_counts(tmp_path):
     def program(rank):
         pass_on(rank, zeros(4, torch.int32), zeros(4))
 
-    ranks = run_job(program, 3, env={"RANKGUARD_REPORT": str(tmp_path)})
+    ranks = run_and_meet(program, 3, env={"RANKGUARD_REPORT": str(tmp_path)})
     assert_row(log_of(ranks), "rank 0", "send", "int32", line_of(pass_on, "dist.send"))
     assert_row(log_of(ranks), "rank 1", "recv", "float32", line_of(pass_on, "dist.recv"))
     assert (ranks[2].findings, ranks[0].findings[0].sequence) == ([], None)
@@ -201,8 +206,7 @@ def by_tags_out_of_order(rank, tags=(1, 2)):
     ],
 )
 def test_a_correct_exchange_is_compared_and_silent(program):
-    # Without the barrier, one rank may leave before the other has noted its last launch.
-    assert_clean(ranks := run_job(lambda rank: (program(rank), dist.barrier())[1], env=RAISE))
+    assert_clean(ranks := run_and_meet(program, env=RAISE))
     assert all(compared > 0 and skipped == {} for compared, skipped in counts_of(ranks))
 
 
@@ -211,7 +215,7 @@ def test_tags_that_share_their_numbers_and_overtake_each_other_are_not_compared(
         by_tags_out_of_order(rank, tags=(1, 65))
         pass_on(rank, zeros(1), zeros(1), tag=1)
 
-    assert_clean(ranks := run_job(program, env=RAISE))
+    assert_clean(ranks := run_and_meet(program, env=RAISE))
     assert counts_of(ranks) == [(1, {UNMATCHED: 2})] * 2
 
 
@@ -226,7 +230,7 @@ def test_a_receive_from_any_source_leaves_that_tag_uncompared_and_the_others_che
             dist.send(zeros(5), 0)
             dist.send(zeros(1), 0, tag=3)
 
-    assert_clean(ranks := run_job(program, env=RAISE))
+    assert_clean(ranks := run_and_meet(program, env=RAISE))
     assert [(compared, sum(rest.values())) for compared, rest in counts_of(ranks)] == [(1, 2)] * 2
 
 
@@ -248,7 +252,7 @@ def test_messages_of_one_tag_from_two_threads_are_not_compared():
         (thread := threading.Thread(target=pass_on, args=arguments)).start()
         thread.join()
 
-    assert_clean(ranks := run_job(program))
+    assert_clean(ranks := run_and_meet(program))
     assert counts_of(ranks) == [(1, {UNMATCHED: 1})] * 2
 
 
@@ -283,7 +287,7 @@ def test_every_message_of_torchs_pipeline_is_compared():
         inputs = [torch.rand(8, 4)] if rank == 0 else []
         schedule.step(*inputs, target=torch.rand(8, 4) if rank == 2 else None)
 
-    assert_clean(ranks := run_job(program, 3))
+    assert_clean(ranks := run_and_meet(program, 3))
     first, middle, last = counts_of(ranks)
     assert (first[1], middle[1], last[1]) == ({}, {}, {})
     assert middle[0] == first[0] + last[0] >= 16
@@ -300,6 +304,6 @@ def test_a_stage_that_sends_what_autocast_gave_it_is_found_in_a_pipeline():
             if rank < 2:
                 dist.send(hidden, rank + 1)
 
-    ranks = run_job(program, 3)
+    ranks = run_and_meet(program, 3)
     assert [set(rank.kinds) for rank in ranks] == [set(), {"dtype_mismatch"}, {"dtype_mismatch"}]
     assert_row(log_of(ranks), "rank 1", "16 B bfloat16")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from rankguard._model.ending import Ending
 from rankguard._runtime.settlement import Scope
-from tests.jobs import MANY_RANKS, THOROUGH, seeds
+from tests.interpreters import THOROUGH
+from tests.jobs import MANY_RANKS, seeds
 from tests.simulation import World
 
 

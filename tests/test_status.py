@@ -18,10 +18,9 @@ from rankguard._model.address import JobAddress
 from rankguard._status.asking import JobStatus
 from rankguard._status.render import job_lines
 from tests import stand_in
+from tests.interpreters import PYTHON, ROOT
 from tests.jobs import (
     MANY_RANKS,
-    PYTHON,
-    ROOT,
     STORES,
     assert_clean,
     assert_row,

@@ -1,6 +1,5 @@
 """The audit works on any store, and a store that fails costs verdicts and nothing else."""
 
-import contextlib
 import fcntl
 import itertools
 import os
@@ -175,8 +174,7 @@ def test_verdicts_come_again_when_a_frozen_store_thaws(store_server):
             dist.barrier()
             os.kill(store_server.pid, fate)
             gathers(rank, 20)
-        with contextlib.suppress(AssertionError):  # The counts below say what is missing.
-            await_condition(lambda: rankguard.stats().verified == 40)
+        await_condition(lambda: rankguard.stats().verified == 40)
 
     assert_clean(run_job(program, init=False, env=RAISE), verified=40)
 

@@ -14,7 +14,8 @@ from rankguard._digests.torch_ops import BLOCK_BYTES, TILE_BYTES, digests_by_tor
 from rankguard._model.call import Chunks
 from tests import routes
 from tests.counting import INTERPRETING, counting
-from tests.jobs import ACCELERATOR_PATH, ROOT, assert_clean, log_of, run_command, run_job
+from tests.interpreters import ROOT
+from tests.jobs import ACCELERATOR_PATH, assert_clean, log_of, run_command, run_job
 from tests.routes import payload
 from tests.test_digests import flat_output, lengths, listed, noise
 

@@ -5,7 +5,7 @@ program, which has the caller's streams, folder and environment. A rank that sti
 group ends through Python's own shutdown. The caller passes signals on, and ends as the program did.
 """
 
-# The suite starts this about a thousand times, and `json`, `signal` or `socket` would triple that.
+# The suite starts this a thousand times, and `json`, `signal` and `socket` are slow to import.
 import _signal as signal
 import _socket as socket
 import marshal

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib.util
@@ -153,10 +154,12 @@ def run(arguments, environment):
 def end_if_no_rank(first, status):
     """Python's shutdown is half of a short run. It matters to a rank that still has its groups."""
     if os.getpid() == first and not torch.distributed.is_initialized():
+        # These run last to first, so a status that the guard sets at exit still wins.
+        (libc := ctypes.CDLL(None))["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
         threading._shutdown()
         atexit._run_exitfuncs()
         sys.stdout.flush()
-        os._exit(status)
+        libc.exit(status)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from rankguard._gradients.reading import Reading
+from rankguard._gradients.reading import Reading, write_whole
 from rankguard._gradients.trial import FIRST, SECOND
 from rankguard._hooks.loaders import Draw, batches_drawn, unpack
 from rankguard._hooks.sites import find_site
@@ -59,7 +58,7 @@ class Batches:
         return own
 
     def _keep(self, key: str, first: bytes, draw: Draw) -> None:
-        _write_whole(self._path(key, FIRST), first)
+        write_whole(self._path(key, FIRST), first)
         samples, second = unpack(first), None
         self._reading.can_join &= draw.is_batched and type(samples) is list
         with contextlib.suppress(StopIteration):
@@ -71,7 +70,7 @@ class Batches:
             and second != first
             and _size(unpack(second)) == _size(samples)
         ):
-            _write_whole(self._path(key, SECOND), second)
+            write_whole(self._path(key, SECOND), second)
         else:
             self._reading.has_second_batch = False
 
@@ -87,13 +86,6 @@ class Batches:
 
     def _path(self, key: str, batch: int) -> Path:
         return self._folder / f"{key}-{batch}.batch"
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """If the command starts several ranks where it should start one, another may be reading."""
-    draft = path.with_suffix(f".{os.getpid()}.draft")
-    draft.write_bytes(data)
-    draft.replace(path)
 
 
 def _size(samples: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -103,8 +104,14 @@ class _Name(NamedTuple):
 def save_reading(reading: Reading, folder: Path, is_final: bool) -> None:
     state = int(is_final), int(bool(reading.why_stopped))
     path = _Name(reading.steps, *state, reading.rank, reading.world_size).path_in(folder)
-    path.with_suffix(".draft").write_bytes(pickle.dumps(reading))
-    path.with_suffix(".draft").rename(path)
+    write_whole(path, pickle.dumps(reading))
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Another process may be reading the file, or writing it too."""
+    draft = path.with_suffix(f".{os.getpid()}.draft")
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 def load_readings(folder: Path) -> list[Reading]:
