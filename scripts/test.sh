@@ -22,4 +22,4 @@ mypy
 python -c "from tests import stand_in; stand_in.reason_not_to_build() or stand_in.load()" &
 wait "$compiling" || true # What fails there fails below, where it is shown.
 # Many tests wait for a timeout, so there are more workers than two cores could keep busy.
-pytest --numprocesses 7 --dist loadgroup "$@"
+pytest --numprocesses 9 --dist loadgroup "$@"

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 import traceback
 import warnings
@@ -30,10 +31,6 @@ import torch.distributed as dist
 
 import rankguard
 from rankguard._cli import main as cli
-from rankguard._deep.loops import loops_around
-from rankguard._hooks.sites import program_frames
-from rankguard._model.site import is_installed
-from rankguard._report.source import _parse
 from tests import faults, stand_in
 from tests.forking import destroy
 from tests.interpreters import PYTHON, ROOT, THOROUGH
@@ -57,8 +54,8 @@ needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this torch runs FS
 
 
 def seeds(count):
-    """All but the first third are repeats."""
-    return [pytest.param(seed, marks=[repeat] * (3 * seed >= count)) for seed in range(count)]
+    """All but the first quarter are repeats."""
+    return [pytest.param(seed, marks=[repeat] * (4 * seed >= count)) for seed in range(count)]
 
 
 def each_with(extra, environments):
@@ -182,14 +179,16 @@ def run_job(
         result = Rank(value, rankguard.findings(), rankguard.stats())
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
 
-    _parse_pytest()
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [context.Process(target=main, args=(rank, folder)) for rank in range(size)]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # xdist's thread holds no lock.
-            for process in processes:
-                process.start()
+            # A rank keeps the stack that forked it, and pytest's is long and slow to read.
+            forker = threading.Thread(target=lambda: [each.start() for each in processes])
+            forker.daemon = False
+            forker.start()
+            forker.join()
         if until is not None:
             dying = range(size)
             _kill_once_logged(processes, folder, until, linger, timeout)
@@ -220,14 +219,6 @@ def _connect_together(folder):
 
     if not LAZY.keys() & os.environ.keys():
         dist.distributed_c10d._register_process_group = register_and_wait
-
-
-def _parse_pytest():
-    """Deep mode reads the source of each frame, and otherwise each rank would do so anew."""
-    for frame in program_frames():
-        if is_installed(frame.f_code.co_filename):
-            loops_around(frame)
-    _parse.cache_clear()  # Whole trees would make each fork slower.
 
 
 def in_one_job(programs):

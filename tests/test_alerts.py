@@ -26,7 +26,7 @@ from structlog.contextvars import bind_contextvars, bound_contextvars, clear_con
 import rankguard
 from rankguard._logging.log_context import copy_log_context, decode_log_context
 from tests import routes
-from tests.interpreters import FRESH_PYTHON
+from tests.interpreters import FRESH_PYTHON, THOROUGH
 from tests.jobs import (
     DEEP,
     RAISE,
@@ -95,7 +95,7 @@ def an_early_read(rank):
 )
 def test_each_source_of_findings_has_the_context_of_the_call(mistake, kind, options):
     def program(rank):
-        for step in range(300):
+        for step in range(300 if THOROUGH else 100):
             bind_contextvars(step=step)
             mistake(rank) if step == 41 else dist.all_reduce(torch.ones(1))
 

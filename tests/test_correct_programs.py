@@ -28,6 +28,7 @@ from tests.jobs import (
     SETTINGS,
     assert_clean,
     each_with,
+    in_one_job,
     run_job,
 )
 from tests.routes import empty_flat, empty_slots, payload, senders
@@ -48,16 +49,16 @@ def start_gather(rank):
     return output, dist.all_gather_into_tensor(output, payload(rank), async_op=True)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_a_workload_gives_the_same_bits_guarded(name):
-    plain = run_job(WORKLOADS[name], unguarded=(0, 1))
+def test_each_workload_gives_the_same_bits_guarded():
+    plain = run_job(program := in_one_job(WORKLOADS), unguarded=(0, 1), timeout=180)
     for env in (RAISE, DEEP, DEEP | ACCELERATOR_PATH | {"RANKGUARD_BATCH": "4"}):
-        guarded = run_job(WORKLOADS[name], env=env)
-        assert [rank.value for rank in guarded] == [rank.value for rank in plain]
-        assert_clean(guarded)
-        if env is RAISE:
-            assert guarded[0].stats.verified > 0
-            assert guarded[0].stats.unverified == {}
+        assert_clean(guarded := run_job(program, env=env, timeout=180))
+        for name in WORKLOADS:
+            outcomes = [rank.value[name] for rank in guarded]
+            assert [each.value for each in outcomes] == [r.value[name].value for r in plain], name
+            if env is RAISE:
+                assert outcomes[0].stats.verified > 0, name
+                assert outcomes[0].stats.unverified == {}, name
 
 
 @pytest.mark.parametrize("env", each_with(RAISE, SETTINGS))

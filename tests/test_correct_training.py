@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import rankguard
 from tests.deep import Cases
-from tests.jobs import PATHS, assert_clean, log_of, needs_fsdp, run_job
+from tests.jobs import PATHS, assert_clean, in_one_job, log_of, needs_fsdp, run_job
 from tests.training import (
     Net,
     adam,
@@ -690,33 +690,35 @@ class Plain(torch.optim.Optimizer):
             each.sub_(each.grad, alpha=0.05)
 
 
-@pytest.mark.parametrize("whole", ["wrapper", "module", "step", "optimizer of its own"])
-def test_a_compiled_program_keeps_its_graphs(whole):
-    def program(rank):
-        graphs = []
+def graphs_of(whole, rank):
+    torch.compiler.reset()
+    graphs = []
 
-        def compiled(function, **options):
-            def backend(graph, inputs):
-                graphs.append(len(graph.graph.nodes))
-                return graph
+    def compiled(function, **options):
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return graph
 
-            return torch.compile(function, backend=backend, **options)
+        return torch.compile(function, backend=backend, **options)
 
-        model = DDP(compiled(Net(), fullgraph=True) if whole == "module" else Net())
-        optimizer = Plain(model.parameters()) if whole == "optimizer of its own" else adam(model)
-        forward = compiled(model) if whole == "wrapper" else model
-        step = optimizer.step
-        if whole not in ("wrapper", "module"):
-            step = compiled(step, fullgraph=whole != "step")
-        for number in range(8):
-            loss_of(forward(batch(number))).backward()
-            step(), optimizer.zero_grad()
-        return graphs
+    model = DDP(compiled(Net(), fullgraph=True) if whole == "module" else Net())
+    optimizer = Plain(model.parameters()) if whole == "optimizer of its own" else adam(model)
+    forward = compiled(model) if whole == "wrapper" else model
+    step = optimizer.step
+    if whole not in ("wrapper", "module"):
+        step = compiled(step, fullgraph=whole != "step")
+    for number in range(8):
+        loss_of(forward(batch(number))).backward()
+        step(), optimizer.zero_grad()
+    return graphs
 
-    guarded, plain = (
-        run_clean(program, timeout=180),
-        run_job(program, unguarded=(0, 1), timeout=180),
-    )
-    assert guarded[0].value == plain[0].value != []
-    seen = {"batches"} if whole == "optimizer of its own" else {"batches", "weights"}
-    assert guarded[0].stats.compared.keys() - {"weight samples"} == seen
+
+def test_a_compiled_program_keeps_its_graphs():
+    wholes = "wrapper", "module", "step", "optimizer of its own"
+    programs = {whole: partial(graphs_of, whole) for whole in wholes}
+    plain = run_job(in_one_job(programs), unguarded=(0, 1), timeout=180)[0].value
+    for whole, program in programs.items():
+        guarded = run_clean(program, timeout=180)[0]
+        assert guarded.value == plain[whole].value != [], whole
+        seen = {"batches"} if whole == "optimizer of its own" else {"batches", "weights"}
+        assert guarded.stats.compared.keys() - {"weight samples"} == seen, whole

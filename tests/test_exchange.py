@@ -114,6 +114,7 @@ def test_the_simulation_has_values_for_every_check():
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.thinned("seed", every=2)
 def test_with_any_delays_a_right_value_passes_and_a_wrong_one_fails(check, seed):
     world = World(2 + 3 * seed, seed, delay=[0.001, 0.1, 2][seed % 3])
     groups, calls = mesh(world, 1 + seed % 4), []

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.interpreters import PYTHON
+from tests.interpreters import PYTHON, THOROUGH
 from tests.jobs import report_on, run_command, torchrun, write_program
 
 pytestmark = pytest.mark.xdist_group("exit")  # Its tests share a job.
@@ -74,9 +74,10 @@ needs_freeing = pytest.mark.usefixtures("torch_frees_groups_at_exit")
 @pytest.mark.parametrize("start", STARTS)
 def test_a_job_can_be_run_again_on_every_kind_of_store_with_a_destroy_or_without(start, tmp_path):
     ending = "if run % 2: dist.destroy_process_group()"
-    result = run_ranks(tmp_path, TRAINING + ending, STARTS[start], runs=3)
-    assert result.stdout.count(ENDED_WELL) == 3, result
-    assert result.stderr.count("The ranks agreed on") == 3, result.stderr
+    runs = 3 if THOROUGH or start in ("file", "tcp") else 2
+    result = run_ranks(tmp_path, TRAINING + ending, STARTS[start], runs)
+    assert result.stdout.count(ENDED_WELL) == runs, result
+    assert result.stderr.count("The ranks agreed on") == runs, result.stderr
 
 
 def test_a_job_can_be_run_twice_under_torchrun(tmp_path):

@@ -34,7 +34,7 @@ from tests.jobs import (
     run_job,
 )
 from tests.routes import payload
-from tests.versions import PIPELINES_RUN_ON_GLOO, REDUCE_OP_IS_VISIBLE
+from tests.versions import FSDP_RUNS_ON_CPU, PIPELINES_RUN_ON_GLOO, REDUCE_OP_IS_VISIBLE
 
 MAX, SUM = dist.ReduceOp.MAX, dist.ReduceOp.SUM
 
@@ -47,10 +47,15 @@ def pairing_of(ranks):
     return [(rank.stats.paired, rank.stats.unpaired) for rank in ranks]
 
 
-def assert_all_paired(ranks):
-    assert_clean(ranks)
-    assert pairing_of(ranks) == [(ranks[0].stats.paired, {})] * len(ranks)
-    assert ranks[0].stats.paired > 0
+def assert_all_paired(programs, size, env):
+    def program(rank):
+        for each in programs:
+            each(rank)
+        dist.barrier()
+
+    assert_clean(ranks := run_job(program, size, env=env | RAISE))
+    assert pairing_of(ranks) == [(ranks[0].stats.paired, {})] * size
+    assert ranks[0].stats.paired > len(programs)
 
 
 def coalesced(tensor):
@@ -297,22 +302,10 @@ def a_call_in_a_callback(rank):
         done.wait()
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        other_functions,
-        other_shapes,
-        sparse_sizes,
-        a_rotating_root,
-        messages,
-        objects,
-        a_call_in_a_callback,
-    ],
-)
 @pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
-@pytest.mark.thinned("env", every=2)
-def test_correct_programs_that_look_like_mistakes(program, env):
-    assert_all_paired(run_job(program, 3, env=env | RAISE))
+def test_correct_programs_that_look_like_mistakes(env):
+    programs = [other_functions, other_shapes, sparse_sizes, a_rotating_root, messages, objects]
+    assert_all_paired([*programs, a_call_in_a_callback], 3, env)
 
 
 def test_a_call_that_torch_rejects_takes_no_number():
@@ -324,6 +317,7 @@ def test_a_call_that_torch_rejects_takes_no_number():
 class Branching(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         self.heads = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(2))
         self.register_buffer("steps", ones(1))
 
@@ -405,9 +399,9 @@ def pipeline(rank):
             dist.all_reduce(ones(1))
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
+@pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
+def test_torchs_own_ways_to_train_are_all_paired(env):
+    programs = [
         ddp_with_join,
         ddp_with_unused_parameters,
         ddp_with_a_static_graph,
@@ -415,20 +409,10 @@ def pipeline(rank):
         ddp_with_power_sgd,
         ddp_with_compression,
         zero_with_join,
-        pytest.param(fsdp1, marks=needs_fsdp),
-        pytest.param(hybrid_fsdp2, marks=needs_fsdp),
-        pytest.param(
-            pipeline,
-            marks=pytest.mark.skipif(
-                not PIPELINES_RUN_ON_GLOO, reason="this torch hangs by itself"
-            ),
-        ),
-    ],
-)
-@pytest.mark.parametrize("env", [*PATHS, pytest.param(DEEP, id="deep")])
-@pytest.mark.thinned("env", every=2)
-def test_torchs_own_ways_to_train_are_all_paired(program, env):
-    assert_all_paired(run_job(program, env=env | RAISE))
+        *[fsdp1, hybrid_fsdp2] * FSDP_RUNS_ON_CPU,
+        *[pipeline] * PIPELINES_RUN_ON_GLOO,
+    ]
+    assert_all_paired(programs, 2, env)
 
 
 @needs_fsdp

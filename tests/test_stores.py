@@ -16,6 +16,7 @@ import torch.distributed as dist
 import rankguard
 from rankguard._hooks.stores import KEYS, borrow
 from tests import faults, routes
+from tests.interpreters import PYTHON
 from tests.jobs import (
     ACCELERATOR_PATH,
     RAISE,
@@ -195,15 +196,17 @@ def test_with_the_store_frozen_a_wrong_own_slot_is_still_logged(store_server):
 @pytest.mark.parametrize("ending", ["dist.destroy_process_group()", "pass"])
 def test_with_the_store_frozen_a_program_exits_0(store_server, ending, tmp_path):
     source = f"""
-        import os, signal, torch, torch.distributed as dist, rankguard
+        import os, signal, sys, torch, torch.distributed as dist, rankguard
 
+        if os.fork():  # A child always has Python's whole shutdown.
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
         store = dist.TCPStore("127.0.0.1", {store_server.port})
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         os.kill({store_server.pid}, signal.SIGSTOP)
         dist.all_gather([torch.zeros(1)], torch.ones(1))
         {ending}
         """
-    result = run_command(sys.executable, write_program(tmp_path, source))
+    result = run_command(*PYTHON, write_program(tmp_path, source))
     assert result.returncode == 0, result.stderr
     assert len(result.stderr.splitlines()) == 1
 
