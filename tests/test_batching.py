@@ -112,5 +112,6 @@ def test_a_rank_that_stays_or_dies_does_not_keep_the_others(dies, tmp_path):
         if rank == 1:
             os._exit(0)
 
-    counts = (0, {"tags did not arrive": 1}) if dies else (1, {})
-    assert_clean(run_job(program, env=BATCH, timeout=20)[:1], *counts)
+    assert_clean([first := run_job(program, env=BATCH, timeout=20)[0]])
+    lost = [(0, {"tags did not arrive": 1})] * dies  # Its tags may have gone out just in time.
+    assert (first.stats.verified, first.stats.unverified) in [(1, {}), *lost]

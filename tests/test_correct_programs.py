@@ -494,9 +494,7 @@ def test_a_collective_under_a_function_transform_or_half_precision_autocast(env)
 def test_a_gather_in_a_callback_is_no_crossing_whichever_thread_runs_it():
     def program(rank):
         for step in range(4):
-            is_late = (
-                rank == step % 2
-            )  # It finds its future complete, and runs the callback itself.
+            is_late = rank == step % 2  # It finds its future complete, and runs the callback.
             time.sleep(0.1 * is_late)
             future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
             time.sleep(0.1 * is_late)

@@ -269,8 +269,21 @@ def from_a_conditional(is_bad):
     skip() if is_bad else train()
 
 
+def from_a_conditional_deep_in_a_stack(is_bad, depth=40):
+    if depth:
+        return from_a_conditional_deep_in_a_stack(is_bad, depth - 1)
+    return skip() if is_bad else share(1)
+
+
 @pytest.mark.parametrize(
-    "step", [from_an_else, before_a_return, from_an_except, from_a_conditional]
+    "step",
+    [
+        from_an_else,
+        before_a_return,
+        from_an_except,
+        from_a_conditional,
+        from_a_conditional_deep_in_a_stack,
+    ],
 )
 def test_each_rank_may_join_a_gather_with_a_placeholder_for_a_bad_batch(step):
     def program(rank):
@@ -288,7 +301,8 @@ def test_a_call_that_one_rank_makes_before_another_and_the_rest_after_is_still_a
         if rank == 1:
             skip()
 
-    assert set(run_job(program)[0].kinds) == {"crossed_calls"}
+    ranks = run_job(lambda rank: program(rank) if rank < 2 else skip())  # Both take one arm.
+    assert set(ranks[0].kinds) == {"crossed_calls"}
 
 
 @stand_in_built

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 
 from rankguard._report.source import own_nodes, statements_around
@@ -22,11 +23,14 @@ def are_in_other_branches(lines: Iterable[str], others: Iterable[str]) -> bool:
 
 
 def part_in_a_conditional(stack: Sequence[str], other: Sequence[str]) -> bool:
-    """Whether the last line that two stacks share is like `f() if ready else g()`."""
-    pairs = zip(reversed(stack), reversed(other), strict=False)
-    shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    statement = _statements(shared[-1][0])[-1:] if shared else []
-    return any(map(_chooses_a_call, own_nodes(statement)))
+    """Whether two stacks, innermost first, part at a line like `f() if ready else g()`."""
+    # A long stack has lost its outermost lines, so the two cannot be lined up from that end.
+    for at, other_at in itertools.product(range(len(stack)), range(len(other))):
+        if all(map(operator.eq, stack[at:], other[other_at:])):
+            if at and other_at and _share_a_function(stack[at - 1], other[other_at - 1]):
+                return False
+            return any(map(_chooses_a_call, own_nodes(_statements(stack[at])[-1:])))
+    return False
 
 
 def _chooses_a_call(node: ast.AST) -> bool:
@@ -38,10 +42,13 @@ def _chooses_a_call(node: ast.AST) -> bool:
 
 def _are_alternatives(first: str, second: str) -> bool:
     one, other = _statements(first), _statements(second)
-    if not one or not other or _place(one[0]) != _place(other[0]):
-        return False
+    return _share_a_function(first, second) and set(_branches(one)) != set(_branches(other))
+
+
+def _share_a_function(first: str, second: str) -> bool:
+    one, other = _statements(first), _statements(second)
     is_one_file = first.rpartition(":")[0] == second.rpartition(":")[0]
-    return is_one_file and set(_branches(one)) != set(_branches(other))
+    return is_one_file and bool(one and other) and _place(one[0]) == _place(other[0])
 
 
 def _statements(line: str) -> list[ast.AST]:

@@ -184,8 +184,13 @@ def _depths(frames: list[FrameType], own: list[FrameType]) -> tuple[int, ...]:
 
 def _signature(frames: list[FrameType], ends: tuple[int, ...]) -> bytes:
     lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in frames]
-    parts = [[frame.f_code.co_name for frame in frames[-1:]], *(lines[:end] for end in ends)]
+    parts = [[_name_of(frame.f_code) for frame in frames[-1:]], *(lines[:end] for end in ends)]
     return b"".join(xxhash.xxh32_digest(ascii(part).encode()) for part in parts)
+
+
+def _name_of(code: CodeType) -> object:
+    """A thread's target and a callback may both be lambdas."""
+    return code.co_firstlineno if code.co_name == "<lambda>" else code.co_name
 
 
 def module_of(frame: FrameType) -> str:
