@@ -17,7 +17,6 @@ import torch.distributed._functional_collectives as funcol
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
-from rankguard import _switch
 from tests import routes
 from tests.jobs import (
     PATHS,
@@ -491,7 +490,7 @@ UNEQUAL = {
 def test_the_mismatch_over_which_gloo_aborts_is_found(call, survivor_speaks, tmp_path):
     def program(rank):
         if not survivor_speaks:  # As if its launcher had ended it at once.
-            _switch._lifecycle._calls.lost_contact = dies
+            rankguard._switch._lifecycle._calls.lost_contact = dies
         with contextlib.suppress(RuntimeError):
             call(1000 if rank else 1)
         time.sleep(0.3) if survivor_speaks else dies()

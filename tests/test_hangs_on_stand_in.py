@@ -266,9 +266,7 @@ def test_a_peer_may_make_a_destructors_call_after_its_farewell(store_server):
         logger = Logger()
         run_ahead()
         if rank == 1:
-            sys.modules[
-                "rankguard._switch"
-            ]._at_exit()  # A forked rank would free nothing after it.
+            rankguard._switch._at_exit()  # A forked rank would free nothing after it.
         del logger
         time.sleep(4)
 

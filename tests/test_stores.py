@@ -324,7 +324,7 @@ def test_one_wait_for_a_peer_that_is_gone_serves_all_groups(call, gone, store_se
             dist.destroy_process_group(group)
         before = rankguard.stats().verified
         routes.as_list(payload(rank), survivors)
-        rankguard.flush()
+        await_condition(lambda: rankguard.stats().verified > before)  # A flush is brief by now.
         return rankguard.stats().verified - before
 
     def on_its_own_host(rank):

@@ -252,7 +252,7 @@ def test_a_logging_handler_that_waits_for_the_program_hangs_nobody():
                     pass
 
         logging.getLogger().addHandler(Handler())
-        sys.modules["rankguard._switch"]._lifecycle._calls.job.audit.longest_wait = 1
+        rankguard._switch._lifecycle._calls.job.audit.longest_wait = 1
         with step:
             routes.flat(torch.ones(2, 3) if rank else torch.ones(3, 2))
             rankguard.flush()
@@ -266,7 +266,7 @@ def test_a_logging_handler_that_waits_for_the_program_hangs_nobody():
 
 def test_a_member_that_has_destroyed_its_group_still_answers():
     def program(rank):
-        sys.modules["rankguard._switch"]._lifecycle._calls.job.audit.longest_wait = 100
+        rankguard._switch._lifecycle._calls.job.audit.longest_wait = 100
         for group in [dist.new_group() for _ in range(6)]:  # Each rank collects for some.
             routes.as_list(payload(rank), group)
             time.sleep(0.1 * rank)

@@ -41,6 +41,10 @@ def preload_rankguard():
         if not any(name in module.name for name in NOT_PRELOADED):
             importlib.import_module(module.name)
     del sys.modules["rankguard"]
+    # The real import then runs in the same module, which has the parts as its attributes.
+    spec.loader.create_module = lambda _: package
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: spec if name == spec.name else None)
+    sys.meta_path.insert(0, finder)
 
 
 def spare_idle_work():
@@ -166,6 +170,8 @@ if __name__ == "__main__":
     preload_rankguard()
     spare_idle_work()
     gc.freeze()
+    if "triton" in sys.modules:  # It would report its frozen objects as leaks.
+        atexit.register(gc.unfreeze)
     arguments, environment = request = stand_in_for(serve())
     if "--nproc-per-node" in arguments[:3]:
         request = fork_workers(int(arguments[3])) or request
