@@ -16,7 +16,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import rankguard
+from rankguard._exchange.roster import Roster
 from rankguard._hooks import windows
+from rankguard._report import local_files
 from tests import routes
 from tests.jobs import (
     ACCELERATOR_PATH,
@@ -436,6 +438,22 @@ def test_fsdp2_gradients_of_different_experts_are_not_verified_as_one(touches_al
         assert_row(finding.detail, "gradients of experts.0", "rank 1", "gradients of experts.1")
 
 
+def test_a_mismatch_that_aborts_the_stores_host_before_the_audit_has_begun_is_found():
+    def program(rank, start):
+        def lose_the_store(*_):
+            await_condition(lambda: any(file.has_died for file in local_files.all_files()))
+            raise ConnectionResetError
+
+        if rank == 1:
+            Roster.receive = lose_the_store
+        start()
+        size = 400 if rank else 4
+        with contextlib.suppress(RuntimeError):
+            dist.all_gather([ones(size), ones(size)], ones(size))
+
+    assert run_job(program, init=False, dying=(0,))[1].kinds == ["call_mismatch"]
+
+
 @pytest.mark.parametrize("final_size", [4, 400])
 def test_an_evaluation_whose_final_gather_meets_a_batchs(final_size, tmp_path):
     def program(rank):
@@ -445,10 +463,12 @@ def test_an_evaluation_whose_final_gather_meets_a_batchs(final_size, tmp_path):
 
     run_job(program, env={"RANKGUARD_REPORT": str(tmp_path), "TMPDIR": str(tmp_path)}, dying=(0, 1))
     status, report = report_on(tmp_path)
-    kinds = {finding["kind"] for finding in report["findings"]}
+    # If rank 0's tag gets out before gloo aborts it, rank 1 also finds that its shape differs.
+    found = [finding for finding in report["findings"] if finding["kind"] != "shape_mismatch"]
+    kinds = {finding["kind"] for finding in found}
     assert (status, kinds) == (1, {"hang" if final_size == 4 else "call_mismatch"})
-    assert_row(report["findings"][0]["detail"], "rank 0", line_of(program, "Per batch"))
-    assert_row(report["findings"][0]["detail"], "rank 1", line_of(program, "Final"))
+    assert_row(found[0]["detail"], "rank 0", line_of(program, "Per batch"))
+    assert_row(found[0]["detail"], "rank 1", line_of(program, "Final"))
 
 
 def test_the_summary_and_the_report_count_pairs_and_those_alone_are_a_pass(tmp_path):

@@ -55,10 +55,15 @@ class Auditor:
         self._question = self._answered = 0  # The latest from `rankguard status`.
 
     def open(self, state: GroupState, now: float) -> None:
-        group = self._groups[state] = GroupChecks(state, self._peers, self._host)
-        self.watch.clock.add(group.watched, now)
-        self.exchange.open(group.roles, now)
+        self.exchange.open(self.follow(state, now).roles, now)
         self._note_if_all_started()
+
+    def follow(self, state: GroupState, now: float) -> GroupChecks:
+        """The part of `open` that needs no store. A mismatch with a dead rank can then be found."""
+        if state not in self._groups:
+            self._groups[state] = GroupChecks(state, self._peers, self._host)
+            self.watch.clock.add(self._groups[state].watched, now)
+        return self._groups[state]
 
     def drop(self, state: GroupState, now: float) -> None:
         """Stop auditing a group that is being destroyed."""
@@ -122,10 +127,9 @@ class Auditor:
         leaving = Leaving(job_goes_on, position, self.exchange.collected())
         self._peers.mailbox.leave(one_piece(leaving))
 
-    def abandon(self, reason: str, unopened: Iterable[GroupState] = ()) -> None:
+    def abandon(self, reason: str) -> None:
         """Count each completed call that is still open with `reason`. It does not use the store."""
-        never_opened = [GroupChecks(state, self._peers, self._host) for state in unopened]
-        for group in [*self._groups.values(), *never_opened]:
+        for group in list(self._groups.values()):
             self._abandon(group, reason)
 
     def step(self, mail: Iterable[tuple[int, bytes]], now: float) -> float:

@@ -390,8 +390,12 @@ class Audit:
                     reporter.refresh()
 
     def _abandon(self) -> None:
-        reason = self._stopped or reasons.TAGS_LOST
-        self._without_thread(lambda: self._auditor.abandon(reason, list(self._unopened)))
+        def abandon() -> None:
+            for state in list(self._unopened):
+                self._auditor.follow(state, time.monotonic())
+            self._auditor.abandon(self._stopped or reasons.TAGS_LOST)
+
+        self._without_thread(abandon)
 
     def _without_thread(self, action: Callable[[], object]) -> None:
         if self._turn.acquire(timeout=_JOIN_SECONDS):  # A logging handler may be holding it.
