@@ -185,8 +185,7 @@ def run_job(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # xdist's thread holds no lock.
             # A rank keeps the stack that forked it, and pytest's is long and slow to read.
-            forker = threading.Thread(target=lambda: [each.start() for each in processes])
-            forker.daemon = False
+            forker = threading.Thread(target=lambda: [p.start() for p in processes], daemon=False)
             forker.start()
             forker.join()
         if until is not None:

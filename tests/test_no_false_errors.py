@@ -269,6 +269,12 @@ def from_a_conditional(is_bad):
     skip() if is_bad else train()
 
 
+def from_a_conditional_between_lambdas(is_bad):
+    steps = {"train": lambda: share(1)}
+    steps["skip"] = lambda: share(None)
+    steps["skip"]() if is_bad else steps["train"]()
+
+
 def from_a_conditional_deep_in_a_stack(is_bad, depth=40):
     if depth:
         return from_a_conditional_deep_in_a_stack(is_bad, depth - 1)
@@ -282,6 +288,7 @@ def from_a_conditional_deep_in_a_stack(is_bad, depth=40):
         before_a_return,
         from_an_except,
         from_a_conditional,
+        from_a_conditional_between_lambdas,
         from_a_conditional_deep_in_a_stack,
     ],
 )

@@ -27,10 +27,16 @@ def part_in_a_conditional(stack: Sequence[str], other: Sequence[str]) -> bool:
     # A long stack has lost its outermost lines, so the two cannot be lined up from that end.
     for at, other_at in itertools.product(range(len(stack)), range(len(other))):
         if all(map(operator.eq, stack[at:], other[other_at:])):
-            if at and other_at and _share_a_function(stack[at - 1], other[other_at - 1]):
+            if at and other_at and _is_one_callee(stack[at - 1], other[other_at - 1]):
                 return False
             return any(map(_chooses_a_call, own_nodes(_statements(stack[at])[-1:])))
     return False
+
+
+def _is_one_callee(first: str, second: str) -> bool:
+    """A lambda's line is also a line of the function that defines it."""
+    nodes = own_nodes([*_statements(first)[-1:], *_statements(second)[-1:]])
+    return _share_a_function(first, second) and not any(isinstance(n, ast.Lambda) for n in nodes)
 
 
 def _chooses_a_call(node: ast.AST) -> bool:
