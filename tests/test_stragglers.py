@@ -1,7 +1,10 @@
 """A rank that keeps the others waiting is named, with its line. Other uneven jobs get no word."""
 
+import gc
+import math
 import os
 import socket
+import threading
 import time
 
 import pytest
@@ -9,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rankguard._hooks.threads import read_threads
+from rankguard._pace.profile import Profile
 from tests import stand_in
 from tests.jobs import assert_clean, assert_row, line_of, log_of, needs_fsdp, report_on, run_job
 from tests.test_hangs import one, reporting
@@ -196,3 +201,29 @@ def test_on_a_device_a_slow_gpu_is_told_from_a_slow_host(slow, tmp_path):
         slow == "device",
         slow == "host",
     )
+
+
+def test_a_running_threads_stack_is_read_safely_while_collections_let_it_run_on():
+    def descend(depth):
+        return descend(depth - 1) if depth else time.sleep(1e-3)
+
+    def run(done):
+        while not done.is_set():
+            descend(600)
+            time.sleep(1e-3)
+
+    def program(rank):
+        done, profile = threading.Event(), Profile()
+        (thread := threading.Thread(target=run, args=(done,))).start()
+        gc.callbacks.append(lambda *_: time.sleep(5e-4))  # As a finalizer that frees a tensor.
+        gc.set_threshold(50)
+        for _ in range(100):
+            time.sleep(1e-3)
+            profile._due = -math.inf
+            profile.sample(thread.ident, 0.0)
+            read_threads([])
+        done.set()
+        thread.join()
+        return len(profile.fresh) > 0, gc.get_threshold()[0]
+
+    assert run_job(program, 1)[0].value == (True, 50)

@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from rankguard._base.frames import innermost_frames
+
 _IS_EXITING = 0x4  # A flag in /proc/PID/stat.
 
 _bootstrap: list[FrameType] = []
@@ -60,7 +62,8 @@ def exit_with_failure() -> None:
 
 def note_worker() -> None:
     """In a worker, keep the frame that will hold its exit status, which nothing else shows."""
-    frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    main = innermost_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.walk_stack(main or sys._getframe(1))
     bootstrap = multiprocessing.process.BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
     _bootstrap[:] = [frame for frame, _ in frames if frame.f_code is bootstrap][:1]
 

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import torch
 
+from rankguard._base.frames import innermost_frames
 from rankguard._hooks.backward import is_any_backward_running, is_in_backward, served
 from rankguard._hooks.sites import frames_from, is_within, module_of, read_site
 from rankguard._model.description import MEETING, UNKNOWN_THREAD, Launched, Threads
@@ -135,7 +136,7 @@ def read_threads(calls: Sequence[Launched]) -> Threads:
 def _stacks() -> dict[int, list[FrameType]]:
     """Each thread's frames, innermost first. A backward pass goes on top of its caller's."""
     # Not our own two frames. To hold those is a cycle, which keeps all the program's locals alive.
-    tops = sys._current_frames() | {threading.get_ident(): sys._getframe(2)}
+    tops = innermost_frames() | {threading.get_ident(): sys._getframe(2)}
     stacks = {ident: frames_from(frame) for ident, frame in tops.items()}
     for worker, caller in served.copy().items():
         if worker in stacks and caller in stacks and is_in_backward(stacks[caller][0]):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import random
-import sys
 from collections import Counter, deque
 
+from rankguard._base.frames import innermost_frames
 from rankguard._hooks.sites import find_site
 from rankguard._pace.window import Line
 from rankguard._report.call_table import source_of
@@ -52,9 +52,8 @@ class Profile:
             self._due = now + 2 * _MEAN_PAUSE * self._random.random()
             if self._taken >= _MOST_SAMPLES:
                 self._due = math.inf
-            # No variable holds the frames. With this one among them, that would be a cycle.
-            if thread in sys._current_frames():
-                site = find_site(sys._current_frames().get(thread))
+            if (frame := innermost_frames().get(thread)) is not None:
+                site = find_site(frame)
                 self.fresh.append((now, site.where, site.via or ""))
         return self._due - now
 
